@@ -136,11 +136,10 @@ def require_same_exposure(old: Model, rows: Block) -> None:
     """Refuse new rows whose rate is so far from the expected one that the unit must be another."""
     if not old.exposure:
         return
-    expected_rates = _predictions(old, rows)
-    total, expected = (np.sum(rows.weights @ rates) for rates in (rows.y, expected_rates))
-    # One large claim can multiply a total, so the excess must be spread over many rows.
-    n_far_above = np.sum(rows.y > _UNIT_RATIO * expected_rates)
-    is_too_high = total > _UNIT_RATIO * expected and n_far_above >= _MIN_JUDGED_ROWS
+    amounts = rows.weights * rows.y.sum(axis=1)
+    total, expected = amounts.sum(), np.sum(rows.weights @ _predictions(old, rows))
+    # One large claim can multiply a total, so the largest few are left out.
+    is_too_high = np.sort(amounts)[:-_MIN_JUDGED_ROWS].sum() > _UNIT_RATIO * expected
     is_too_low = total < expected / _UNIT_RATIO and np.count_nonzero(rows.y) >= _MIN_JUDGED_ROWS
     if is_too_high or is_too_low:
         raise UserError(

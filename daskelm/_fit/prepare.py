@@ -4,13 +4,17 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
+import pandas as pd
+
 from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.encoders import Text
 from daskelm._data.rows.hashing import draw_seed
 from daskelm._data.rows.rows import Rows
+from daskelm._data.scan.sample import cell_fingerprints
 from daskelm._data.split.duplicates import MIN_LARGE_SHARE
 from daskelm._data.split.splitters import EvalSetSplit
 from daskelm._data.table import TrainingTable
+from daskelm._data.text.cells import Cells
 from daskelm._errors import OptionError, UserError
 from daskelm._fit.forecast.timing import (
     Timing,
@@ -36,8 +40,6 @@ def first_plan(
     """
     _check_validation_options(rows, settings, frozen)
     _check_offset(rows, settings)
-    if rows.text_names and (leaked := set(rows.target_names) & set(rows.names or ())):
-        warnings.warn(f"X has a column {min(leaked)!r}, like the target. Drop it.", stacklevel=2)
     rows = with_declared_series(rows, settings)
     if settings.wants_sparse_terms:
         rows = rows.numbered()  # Samples go by position. This takes a pass if nothing has counted.
@@ -78,6 +80,7 @@ def final_plan(
         assert table.scan
         n_indicators = table.scan.indicators_in_place_of_tiles
         table = replace(table, columns=table.scan.fit_columns(table.columns, True, n_indicators))
+    _warn_of_leak(table)
     table = _with_constraints(with_series_in_any_case(table, settings), settings)
     if table.n_outputs > 1:
         if settings.constrained:
@@ -140,6 +143,17 @@ def _check_validation_options(rows: Rows, settings: Settings, frozen: Features |
             "`criterion='gcv'` cannot leave out the rows that an adaptive layer has seen. "
             "Use `criterion='loo'`."
         )
+
+
+def _warn_of_leak(table: TrainingTable) -> None:
+    """Warn if a column of X has the name of a target, and in the sample its values too."""
+    names = table.rows.names or ()
+    for output, name in enumerate(table.rows.target_names):
+        if name in names and table.has_examples and isinstance(table.examples.X, pd.DataFrame):
+            column = table.examples.X.iloc[:, names.index(name)]
+            targets = table.examples.y.reshape(len(column), -1)[:, output]
+            if (cell_fingerprints(Cells.of(column)) == cell_fingerprints(Cells.of(targets))).all():
+                warnings.warn(f"The column {name!r} of X is the target. Drop it.", stacklevel=2)
 
 
 def _check_offset(rows: Rows, settings: Settings) -> None:

@@ -36,8 +36,10 @@ def test_rows_that_were_filtered_differently_are_pointed_out():
 
 def test_the_target_among_the_inputs_is_pointed_out():
     X, y = table()
-    with pytest.warns(UserWarning, match="column 'price', like the target"):
+    with pytest.warns(UserWarning, match="column 'price' of X is the target"):
         plain().fit(X.assign(price=y), y)
+    with warnings.catch_warnings(action="error"):
+        plain().fit(X.assign(price=y)[:-1], y.shift(-1)[:-1])
 
 
 def test_names_that_a_model_of_arrays_cannot_check_are_pointed_out():

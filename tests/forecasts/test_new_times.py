@@ -22,7 +22,7 @@ def case(step):
     return copy.deepcopy(_case(step))
 
 
-@pytest.mark.parametrize(("step", "shift"), [("MS", "27D"), ("W", "1D"), ("D", "86399s")])
+@pytest.mark.parametrize(("step", "shift"), [("MS", "27D"), ("D", "86399s")])
 def test_rows_that_would_count_for_another_step_are_refused(step, shift):
     model, X, y = case(step)
     shifted = X.assign(when=X["when"] + pd.Timedelta(shift))
@@ -49,6 +49,34 @@ def test_a_daily_plan_does_not_multiply_a_longer_step(step):
     daily = pd.concat(X.assign(when=X["when"] + pd.Timedelta(days=day)) for day in range(28))
     with pytest.raises(ValueError, match="not dated like"):
         model.forecast(future=daily, total_by="id")
+
+
+def test_a_week_that_a_holiday_has_moved_is_learned_with_a_warning():
+    model, X, y = case("W-FRI")
+    is_first = X["when"] == X["when"].min()
+    with pytest.warns(UserWarning, match="not dated like"):
+        model.partial_fit(X[is_first].assign(when=X["when"] - pd.Timedelta("1D")), y[is_first])
+    assert model.forecast()["when"].min() > X["when"].min()
+
+
+@pytest.mark.parametrize("start", ["2023-03-15", "2023-10-18", "2023-10-21"])
+def test_quiet_nights_and_changes_of_the_clocks_raise_no_alarm(start):
+    hours = pd.date_range(start, periods=24 * 14, freq="h", tz="Europe/Berlin")
+    X = pd.DataFrame({"id": "shop", "when": hours})
+    y = np.random.default_rng(0).poisson(np.where(np.isin(hours.hour, range(8, 20)), 200, 1))
+    with warnings.catch_warnings(action="error"):
+        model = fitted(X[:240], y[:240], horizon=24, series="id")
+        model.forecast(future=X[240:], total_by="id")
+        for day in range(240, len(X), 24):
+            model.partial_fit(X[day : day + 24], y[day : day + 24])
+
+
+def test_series_that_differ_only_in_case_at_the_same_times_stay_apart():
+    X, series, steps = panel(2, 80)
+    X["id"] = np.array(["abc", "ABC"])[series]
+    with pytest.warns(UserWarning, match="letter case counts"):
+        model = fitted(X, 100.0 * (1 + series) + np.cos(steps**2), horizon=1, series="id")
+    np.testing.assert_allclose(np.sort(model.forecast()["prediction"]), [100, 200], rtol=0.05)
 
 
 def test_a_step_counts_once_in_a_total_however_it_is_stamped():

@@ -111,7 +111,9 @@ def warn_of_low_last_step(model: Model, rows: Block, scores: Floats) -> None:
     total = np.sum(weights @ rows.y)
     expected = np.sum(weights @ model.loss.inverse_link(with_offsets(scores, rows)))
     tolerance = max(SURE_GAIN_AMONG_MANY * model.validation["wape"], _MIN_SHORTFALL)
-    if rows.y.min() >= 0 and total < (1 - tolerance) * expected:
+    # A quiet step, such as an hour of the night, can miss a small forecast by much of it.
+    noise = SURE_GAIN_AMONG_MANY * model.validation["mae"] * np.linalg.norm(weights)
+    if rows.y.min() >= 0 and expected - total > max(tolerance * expected, noise):
         warnings.warn(
             f"The last time, {time_as_text(rows.time.max(), axis, model.columns)}, has only "
             f"{total / expected:.0%} of the expected total, and forecasts will follow it. If it is "

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from daskelm._data.columns.calendar import HOUR
+from daskelm._data.columns.calendar import CALENDAR_PARTS, DAY, HOUR, WEEK, day_number
 from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.encoders import Boolean, Category, CellError, Encoder, Numeric, Time
 from daskelm._data.rows.block import Block
@@ -31,7 +31,6 @@ REPEATED_STEPS = (
     "their sum. For totals, first sum the rows of each series and time step."
 )
 _ROWS_AT_ONCE = 2**17
-_LONG_GAP = 14  # steps; consecutive days that are read as months lie twice as far apart
 _GIVE_FUTURE = "Give the rows to forecast as `future`."
 
 
@@ -171,16 +170,20 @@ class Future:
 
 
 def check_new_times(outlook: Outlook, X: Matrix, times: Floats, columns: Columns) -> None:
-    """Refuse rows that are dated otherwise than in training, and warn if they lie far apart."""
-    axis = outlook.axis
+    """Refuse rows that are dated otherwise than in training, and warn if they just may be."""
+    axis, days = outlook.axis, np.unique(day_number(times))
     if message := outlook.misplaced_times(X):
-        raise UserError(f"{message}.", "Give a row for each step, dated as in training.")
-    gaps = np.diff(np.unique(axis.steps(times)))
-    if axis.is_dated and axis.is_regular and len(gaps) > 1 and np.median(gaps) > _LONG_GAP:
+        # A holiday can move the day of a week's row.
+        is_weekly = axis.step_length >= WEEK and not axis.days
+        if not (is_weekly and len(days) == len(np.unique(axis.steps(times)))):
+            raise UserError(f"{message}.", "Give a row for each step, dated as in training.")
+        warnings.warn(f"{message}.", stacklevel=2)
+    is_daily = axis.is_dated and axis.is_regular and axis.shortest_step <= DAY
+    if is_daily and len(days) > 2 and np.ptp(CALENDAR_PARTS["day of month"](times)) == 0:
         first, last = (time_as_text(time, axis, columns) for time in (times.min(), times.max()))
         warnings.warn(
-            f"The new times, from {first} to {last}, lie about {np.median(gaps):.0f} steps apart. "
-            "If that is not meant, check the order of day and month.",
+            f"The new times, from {first} to {last}, lie months apart. If that is not meant, "
+            "check the order of day and month.",
             stacklevel=2,
         )
 

@@ -69,13 +69,13 @@ class Panel:
         return bool(np.mean(self.rows.y == 0) > 0.5)
 
     @cached_property
-    def repeated_share(self) -> float:
-        """The share of the rows that have the series and the step of another."""
-        return 1 - len(np.unique(self.series * self.grid.n_steps + self.columns)) / len(self.rows)
+    def n_repeats(self) -> int:
+        """The number of rows that have the series and the step of an earlier one."""
+        return len(self.rows) - len(np.unique(self.series * self.grid.n_steps + self.columns))
 
     @property
     def has_repeated_steps(self) -> bool:
-        return self.repeated_share > _REPEATED_SHARE
+        return self.n_repeats > _REPEATED_SHARE * len(self.rows)
 
 
 def read_panel(table: TrainingTable, timing: Timing, seed: int) -> Panel:

@@ -37,7 +37,6 @@ _MAX_SERIES_WITH_TWO_BANKS = 50_000  # times the outputs; a second bank would do
 # show it. So the weights are drawn towards the way without those terms, as if by so many rows.
 _PRIOR_ROWS = 50
 _USUAL_VARIATION = 1.5  # the factor by which what inputs explain differs between periods anyway
-_AUTUMN_SHARE = 0.001  # of the rows; so many may repeat only because the clocks go back
 _MAX_EFFECT = 100  # in usual changes; an all but constant series would outweigh the others
 
 
@@ -55,7 +54,9 @@ def with_forecast(
     """
     timing, coupling, rows = plan.timing, normalisation.coupling, panel.rows
     assert timing
-    if timing.needs_states and panel.repeated_share > _AUTUMN_SHARE and panel.axis.is_regular:
+    n_steps = panel.grid.n_steps
+    has_repeats = panel.n_repeats > len(panel.grid.index) * panel.axis.n_changed_steps(n_steps)
+    if timing.needs_states and has_repeats and panel.axis.is_regular:
         warnings.warn(REPEATED_STEPS, stacklevel=2)
     model = replace(model, support=support_of(table, model.features.layer, model.loss))
     history = panel.grid.history(rows, coupling, total_scores(model.terms, rows.X))

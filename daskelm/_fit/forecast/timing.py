@@ -22,7 +22,7 @@ from daskelm._fit.settings import Settings
 from daskelm._math.arrays import FLOAT_BYTES, Floats
 from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.series.history import MAX_CELLS
-from daskelm._terms.series.index import Catalogue, find_series, weekday_bits
+from daskelm._terms.series.index import Catalogue, find_series, groups_of, names_of, weekday_bits
 from daskelm._terms.series.time_axis import TimeAxis
 
 _MAX_PANEL_ROWS = 400_000  # times the outputs
@@ -243,21 +243,29 @@ def with_declared_series(rows: Rows, settings: Settings) -> Rows:
 def with_series_in_any_case(table: TrainingTable, settings: Settings) -> TrainingTable:
     """Return the scanned table in which "Tea" and "tea" name one series, though they are declared.
 
-    As in any column, case still counts in identifiers such as "S01".
+    Case still counts in identifiers such as "S01", and if both spellings have rows at one time.
     """
-    columns, scan, encoders = table.columns, table.scan, dict(table.columns.encoders)
-    if not (scan and scan.moments and scan.tallies):
+    columns, scan = table.columns, table.scan
+    series = _named_series(settings, columns) or ()
+    if not (series and scan and scan.moments and scan.tallies):
         return table
-    for column in columns.categories.keys() & (_named_series(settings, columns) or ()):
+
+    def n_cells(columns: Columns) -> int:
+        sample = columns.read(table.examples.block)
+        return int(groups_of(names_of(sample.X, series), sample.time).max())
+
+    for column in sorted(columns.categories.keys() & series):
         tally, category = scan.tallies.items[column], columns.categories[column]
         if not are_identifiers(tally.words):
             row_weight, n_indicators = scan.moments.min_weight, category.n_common
-            category = fit_category(tally, row_weight, True, n_indicators, case_sensitive=False)
+            merged = fit_category(tally, row_weight, True, n_indicators, case_sensitive=False)
+            candidate = replace(columns, encoders=columns.encoders | {column: merged})
+            if not merged.merged or n_cells(candidate) == n_cells(columns):
+                columns, category = candidate, merged
         if isinstance(category.levels, tuple):
             levels = as_arrow(category.levels)
             warn_of_letter_case(columns.name(column), levels, levels)
-        encoders[column] = category
-    return replace(table, columns=replace(columns, encoders=encoders))
+    return replace(table, columns=columns)
 
 
 def _as_categories(block: Block, series: tuple[int, ...]) -> Block:

@@ -121,12 +121,14 @@ def _given_levels(future: Future, kept: list[int]) -> dict[int, Any]:
 def _warn_of_lacking_rows(future: Future, X: Floats) -> None:
     """Warn if a known series has no row at some steps between the first and the last of all."""
     axis, catalogue = future.outlook.axis, future.outlook.catalogue
-    if not (catalogue and axis.is_regular):
+    # If most steps had no rows in training either, none is expected.
+    if not (catalogue and axis.is_regular and catalogue.n_rows.max() > axis.n_steps / 2):
         return
     steps, series = axis.steps(axis.mark(Block(X)).time), catalogue.index(X)
     all_steps = np.arange(max(steps.min(), axis.last_step + 1), steps.max() + 1)
     days, n_steps = np.unique(weekday_bits(axis.times(all_steps)), return_counts=True)
     n_wanted = (catalogue.open_days(axis)[:, None] & days > 0) @ n_steps
+    n_wanted -= axis.n_changed_steps(len(all_steps))
     n_given = np.bincount(series, minlength=len(catalogue))[: len(catalogue)]
     if n_lacking := (n_wanted - n_given)[n_given > 0].clip(0).sum():
         warnings.warn(

@@ -152,7 +152,8 @@ class Outlook:
         elif axis.step_length >= WEEK:  # Each series may have a weekday of its own.
             is_off = weekday_bits(times) & np.bitwise_or.reduce(self.catalogue.weekdays) == 0
         else:
-            is_off = (dates != nearest_dates) & (axis.shortest_step >= DAY)
+            is_across_midnight = (dates != nearest_dates) & (np.abs(times - nearest) <= DAY / 2)
+            is_off = is_across_midnight & (axis.shortest_step >= DAY)
         if is_off.sum() <= _MOST_ROWS * len(times):
             return None
         row = is_off.argmax()

@@ -127,6 +127,12 @@ class TimeAxis:
     def last_time(self) -> float:
         return self.time_of(self.last_step)
 
+    def n_changed_steps(self, n_steps: int) -> int:
+        """Return how many of so many steps a change of the clocks may repeat, or may skip."""
+        if not self.is_dated:
+            return 0
+        return int(HOUR // self.shortest_step * np.ceil(n_steps * self.step_length / YEAR))
+
     def spanning(self, times: Floats) -> "TimeAxis":
         """Return the axis whose first and last steps are those of these times."""
         steps = self.steps(times)
