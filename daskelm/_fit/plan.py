@@ -153,7 +153,11 @@ def make_plan(
     if splitter and (table.dependence_given or isinstance(splitter, DuplicateKFold)):
         options = replace(options, criterion="kfold")
     facts = _facts(table, settings, roles, is_sparse, timing)
-    if settings.is_best_model and facts.rows_are_dependent:
+    # Under a weak penalty, a time and a column that nearly equals it get huge weights that cancel.
+    # They no longer do in a later row, whose time is moved back into the training range.
+    columns = table.columns
+    times = {column for column, encoder in columns.encoders.items() if encoder.kind == "timestamp"}
+    if settings.is_best_model and (facts.rows_are_dependent or times.difference(columns.trends)):
         options = replace(options, avoids_weak_penalties=True)
     builder = layer_builder(settings.layer, layer_seed)
     if frozen:

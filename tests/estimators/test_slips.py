@@ -66,3 +66,16 @@ def test_a_text_column_that_has_lost_its_words_is_pointed_out():
         model.predict(X.assign(review=None))
     with pytest.raises(ValueError, match="review"):
         model.predict(X.assign(review=X["review"].str.split()))
+
+
+@pytest.mark.filterwarnings("ignore:.*(outside the training range|too kind)")
+def test_two_nearly_equal_times_do_not_ruin_later_rows():
+    rng = np.random.default_rng(0)
+    start = pd.Timestamp("2023") + pd.to_timedelta(np.sort(rng.uniform(0, 365, 6000)), "D")
+    minutes = rng.gamma(3, 10, len(start))
+    X = pd.DataFrame({"start": start, "end": start + pd.to_timedelta(minutes, "min")})
+    X["x"] = rng.normal(size=len(X))
+    y = minutes + 5 * X["x"] + rng.normal(size=len(X))
+    model = ELMRegressor(random_state=0).fit(X[:5000], y[:5000])
+    # A constant has an error of 18, and weights that cancel have one of 60.
+    assert np.sqrt(np.mean((model.predict(X[5000:]) - y[5000:]) ** 2)) < 4

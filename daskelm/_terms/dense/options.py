@@ -76,8 +76,8 @@ class ReadoutOptions:
 
     The last two fields are not the user's, and no model file has them. ``fitted_loss`` is the loss
     with any parameters that the fit has estimated from the rows, such as Huber's threshold. With
-    ``avoids_weak_penalties``, the smallest alphas are not tried: on dependent rows, validation
-    would favour them by mistake.
+    ``avoids_weak_penalties``, the smallest alphas are not tried: on dependent rows or with
+    times, validation would favour them by mistake.
     """
 
     alpha: Any = "auto"
