@@ -47,6 +47,8 @@ def test_totals_keep_unseen_levels_apart(shops, kept):
     totals = model.forecast(future=future, total_by=kept).set_index(kept).prediction
     assert sorted(totals.index) == sorted(summed.index)
     np.testing.assert_allclose(totals[summed.index], summed)
+    retitled = model.forecast(future=future.rename(columns={"id": "ID"}), total_by=kept)
+    np.testing.assert_allclose(retitled.prediction, totals)
 
 
 def test_a_plan_that_is_unlike_the_past_is_pointed_out(shops):

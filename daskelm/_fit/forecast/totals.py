@@ -8,6 +8,7 @@ from those shares. A *cell* is the rows of one total that share one such part of
 
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -110,12 +111,16 @@ def _n_repeats(future: Future, X: Floats, labels: pd.DataFrame) -> int:
 def _given_levels(future: Future, kept: list[int]) -> dict[int, Any]:
     """Return the user's cells of those ``kept`` columns that are categories, by their place."""
     columns, frame = future.model.columns, future.given
-    given = {} if frame is None else {str(name): cells.array for name, cells in frame.items()}
-    return {
-        place: given[columns.name(column)]
-        for place, column in enumerate(kept)
-        if column in columns.categories and columns.name(column) in given
-    }
+    if frame is None:
+        return {}
+    present = list(map(str, frame.columns))
+    levels = {}
+    for place, column in enumerate(kept):
+        if column in columns.categories:
+            with suppress(UserError):  # The future may leave out what is fixed within a series.
+                (position,) = find_columns([columns.name(column)], present, "The future")
+                levels[place] = frame.iloc[:, position].array
+    return levels
 
 
 def _warn_of_lacking_rows(future: Future, X: Floats) -> None:
