@@ -7,6 +7,7 @@ import numpy as np
 
 from daskelm._data.columns.moments import Moments
 from daskelm._data.columns.targets import Labelling
+from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.hashing import draw_seed
 from daskelm._data.rows.journal import current_journal
 from daskelm._data.rows.rows import Rows
@@ -88,7 +89,9 @@ def _follow_plan(table: TrainingTable, plan: Plan) -> Model:
     validated_terms = () if timing else fitted.validated_terms
     model = assess(model, validation, table, settings.explained, validated_terms)
     if validation and validation.backtest:
-        warn_of_low_last_step(model, validation.rows, validation.scores)
+        warn_of_low_last_step(
+            model, validation.rows, with_offsets(validation.scores, validation.rows)
+        )
     # From here on, texts are scored by the weights that all rows gave, and not by their fold's.
     words = tuple(replace(words, fold_weights=None) for words in model.columns.words)
     model = model.with_columns(replace(model.columns, words=words))

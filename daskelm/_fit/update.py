@@ -95,9 +95,9 @@ def update(old: Model, rows: Rows, settings: Settings, seed: int) -> Model:
         if old.is_updatable:
             scored = without_class_weights(scored, old.classes)
             n_fitted = old.update_status.n_fitted if old.update_status else old.n_rows
-            if old.series_state:
-                warn_of_low_last_step(old, scored, old.predictor(scored.X))
-            errors = compute_metrics(old, scored, old.predictor.with_offsets(scored))
+            old_scores = old.predictor.with_offsets(scored)
+            warn_of_low_last_step(old, scored, old_scores)
+            errors = compute_metrics(old, scored, old_scores)
             model = replace(model, update_status=UpdateStatus(n_fitted, errors))
             validation = validation or _validation_by_old_model(old, model, scored)
     model = reassess(old, model, validation, table)

@@ -182,8 +182,11 @@ def _level_codes(texts: Value, category: Category) -> Value:
         forms |= {f"{numeral}.0", numeral.removesuffix(".0")}
     codes = _codes_in_table(texts, forms, category)
 
-    lower_forms = {form.lower() for form in forms}
-    lower_forms = {f for f in lower_forms if len(f) > MAX_SHORT_CODE_LENGTH or f in SHORT_WORDS}
+    lower_forms = {
+        form
+        for form in map(str.lower, forms)
+        if len(form) > MAX_SHORT_CODE_LENGTH or form in SHORT_WORDS
+    }
     if category.case_sensitive:
         lower_forms &= {"true", "false"}
     lower_forms.update(MISSING_SPELLINGS)

@@ -111,5 +111,6 @@ def _read_time(cell: Any, encoder: Time) -> float:
         return seconds
     # Requests often mark every time as UTC. A warning for each would make them slow.
     offset = time.utcoffset().total_seconds()
-    require(not (offset or encoder.zone) or not encoder.zone_warning(offset))
+    if offset or encoder.zone:
+        require(not encoder.zone_warning(offset))
     return seconds + float(utc_offsets_at(seconds, encoder.zone or "UTC"))

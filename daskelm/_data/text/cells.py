@@ -38,7 +38,7 @@ _ISO_DATE_PATTERN = r"^\d{4}[-/]\d\d?[-/]\d\d?([T ]\d.*)?$"
 _UTC_OFFSET_PATTERN = r"[T ]\d[\d:.,]*\s*(?P<offset>Z|UTC|[+-][\d:]+)(?: UTC)?$"
 
 MAX_EXACT_INTEGER = 2**53  # Above this, a float64 cannot hold every integer.
-# In codes of up to this many characters, such as "Aa" and "AA", letter case always counts.
+# In codes of up to this many characters, such as "Aa" and "AA", letter case counts.
 MAX_SHORT_CODE_LENGTH = 2
 SHORT_WORDS = ("no", "on", "ja")  # These are no codes, but go with "yes", "off" and "nein".
 # A float that prints with more characters may be a widened float32, which needs fewer.
@@ -173,7 +173,8 @@ def spell(value: Any) -> str:
 
 def fold_case(texts: pa.Array, short_words: tuple[str, ...] = SHORT_WORDS) -> pa.Array:
     """Return the texts in lower case, except for short codes such as "Aa" and "AA"."""
-    lower, is_long = pc.utf8_lower(texts), np.asarray(pc.utf8_length(texts)) > MAX_SHORT_CODE_LENGTH
+    lower = pc.utf8_lower(texts)
+    is_long = np.asarray(pc.utf8_length(texts)) > MAX_SHORT_CODE_LENGTH
     return pc.if_else(is_long | is_in(lower, short_words), lower, texts)
 
 

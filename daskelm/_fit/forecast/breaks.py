@@ -86,11 +86,14 @@ def _likeliest_break(changes: Block) -> float:
     n_rows, width = changes.X.shape
     rows = np.sqrt(changes.weights / changes.weights.mean())[:, None] * np.c_[changes.X, changes.y]
     starts = n_rows - np.geomspace(n_rows - _MIN_ROWS, _MIN_ROWS, _N_CANDIDATES).astype(int)
+    # These are the cross-products of the rows before each candidate start, and last of all rows.
     grams = np.cumsum([part.T @ part for part in np.split(rows, starts)], axis=0)
     sides = np.array([grams[:-1], grams[-1] - grams[:-1]])
+    # The sides have shape (2, n_candidates, width + n_outputs, width + n_outputs).
     products = sides[..., :width, width:]
     readouts = np.linalg.solve(sides[..., :width, :width] + np.eye(width), products)
-    best = np.einsum("scij,scij->c", readouts, products).argmax()
+    explained_squares = np.einsum("scij,scij->c", readouts, products)
+    best = explained_squares.argmax()
     # The best candidate's two models then place the break at the very row.
     before, after = (_squared_errors(changes, readout) for readout in readouts[:, best])
     start = _MIN_ROWS + np.cumsum(before - after)[_MIN_ROWS:-_MIN_ROWS].argmin()
@@ -98,9 +101,11 @@ def _likeliest_break(changes: Block) -> float:
 
 
 def _forgetting_pays(changes: Block, time: float, is_dated: bool) -> bool:
-    """Return whether the first half of the rows from that time on best forecasts the second.
+    """Return whether forecasts clearly gain by leaving out the rows before this time.
 
-    It must clearly beat all the rows before that half, and the same part of earlier years.
+    The rows from then on are cut in two, and the second half is the test. A model of the first half
+    alone must beat one that also has all earlier rows. To rule out a mere season, it must also beat
+    a model of the same part of earlier years.
     """
     middle = (np.searchsorted(changes.time, time) + len(changes)) // 2
     training, test = changes[:middle], changes[middle:]

@@ -10,7 +10,6 @@ from itertools import product
 import numpy as np
 from scipy.optimize import nnls
 
-from daskelm._data.columns.calendar import DAY, WEEK
 from daskelm._data.columns.targets import class_codes
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
@@ -30,14 +29,16 @@ from daskelm._terms.series.forecaster import MAX_ERROR
 from daskelm._terms.series.index import groups_of, names_of
 from daskelm._terms.series.mixture import Mixture
 from daskelm._terms.series.outlook import ErrorGrowth, groupings
-from daskelm._terms.stage import SURE_GAIN_AMONG_MANY
 
 _GROWTHS = np.geomspace(0.1, 100, 16)  # of the variance over the horizon; none is ever likely
 _RATE_POWERS = 0.0, 0.5, 1.0
 _BIAS_FACTOR = 1.4  # Student's 0.95 quantile over the normal one, for the three cuts
 # The naive forecast leaves the other classes this probability, or its loss would be infinite.
 _MIN_PROBABILITY = 0.01
-_MIN_SHORTFALL = DAY / WEEK  # of the last step's total, as if a week lacked a day
+# The last step may be incomplete if its total falls short by this share, as if a week lacked a day,
+# and also by so many of the backtests' usual errors.
+_MIN_SHORTFALL = 1 / 7
+_SHORTFALL_ERRORS = 3
 _N_BANDS = 8  # of distances ahead
 # A short series has few backtests. On most panels an error, in units of its series' usual one, is
 # about standard Laplace, and its variance grows as the smoothers expect and doubles besides over
@@ -101,7 +102,7 @@ def validated(
 def warn_of_low_last_step(model: Model, rows: Block, scores: Floats) -> None:
     """Warn if the latest rows together fall far short of their forecast, as part of a week would.
 
-    ``scores`` are forecasts from before those rows, without offsets.
+    ``scores`` are forecasts from before those rows, with any offsets.
     """
     if not (model.outlook and model.series_state and "wape" in model.validation):
         return
@@ -109,10 +110,10 @@ def warn_of_low_last_step(model: Model, rows: Block, scores: Floats) -> None:
     steps = axis.steps(rows.time)
     weights = np.where(steps == steps.max(), rows.weights, 0)
     total = np.sum(weights @ rows.y)
-    expected = np.sum(weights @ model.loss.inverse_link(with_offsets(scores, rows)))
-    tolerance = max(SURE_GAIN_AMONG_MANY * model.validation["wape"], _MIN_SHORTFALL)
+    expected = np.sum(weights @ model.loss.inverse_link(scores))
+    tolerance = max(_SHORTFALL_ERRORS * model.validation["wape"], _MIN_SHORTFALL)
     # A quiet step, such as an hour of the night, can miss a small forecast by much of it.
-    noise = SURE_GAIN_AMONG_MANY * model.validation["mae"] * np.linalg.norm(weights)
+    noise = _SHORTFALL_ERRORS * model.validation["mae"] * np.linalg.norm(weights)
     if rows.y.min() >= 0 and expected - total > max(tolerance * expected, noise):
         warnings.warn(
             f"The last time, {time_as_text(rows.time.max(), axis, model.columns)}, has only "

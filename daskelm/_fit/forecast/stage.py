@@ -55,7 +55,7 @@ def with_forecast(
     timing, coupling, rows = plan.timing, normalisation.coupling, panel.rows
     assert timing
     n_steps = panel.grid.n_steps
-    has_repeats = panel.n_repeats > len(panel.grid.index) * panel.axis.n_changed_steps(n_steps)
+    has_repeats = panel.n_repeats > len(panel.grid.index) * panel.axis.n_clock_change_steps(n_steps)
     if timing.needs_states and has_repeats and panel.axis.is_regular:
         warnings.warn(REPEATED_STEPS, stacklevel=2)
     model = replace(model, support=support_of(table, model.features.layer, model.loss))

@@ -251,17 +251,18 @@ def with_series_in_any_case(table: TrainingTable, settings: Settings) -> Trainin
         return table
 
     def n_cells(columns: Columns) -> int:
+        """Return how many distinct pairs of a series and a time the sample has."""
         sample = columns.read(table.examples.block)
-        return int(groups_of(names_of(sample.X, series), sample.time).max())
+        return int(groups_of(names_of(sample.X, series), sample.time).max()) + 1
 
     for column in sorted(columns.categories.keys() & series):
         tally, category = scan.tallies.items[column], columns.categories[column]
         if not are_identifiers(tally.words):
             row_weight, n_indicators = scan.moments.min_weight, category.n_common
-            merged = fit_category(tally, row_weight, True, n_indicators, case_sensitive=False)
-            candidate = replace(columns, encoders=columns.encoders | {column: merged})
-            if not merged.merged or n_cells(candidate) == n_cells(columns):
-                columns, category = candidate, merged
+            any_case = fit_category(tally, row_weight, True, n_indicators, case_sensitive=False)
+            candidate = replace(columns, encoders=columns.encoders | {column: any_case})
+            if not any_case.merged or n_cells(candidate) == n_cells(columns):
+                columns, category = candidate, any_case
         if isinstance(category.levels, tuple):
             levels = as_arrow(category.levels)
             warn_of_letter_case(columns.name(column), levels, levels)

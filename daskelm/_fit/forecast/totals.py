@@ -133,7 +133,7 @@ def _warn_of_lacking_rows(future: Future, X: Floats) -> None:
     all_steps = np.arange(max(steps.min(), axis.last_step + 1), steps.max() + 1)
     days, n_steps = np.unique(weekday_bits(axis.times(all_steps)), return_counts=True)
     n_wanted = (catalogue.open_days(axis)[:, None] & days > 0) @ n_steps
-    n_wanted -= axis.n_changed_steps(len(all_steps))
+    n_wanted -= axis.n_clock_change_steps(len(all_steps))
     n_given = np.bincount(series, minlength=len(catalogue))[: len(catalogue)]
     if n_lacking := (n_wanted - n_given)[n_given > 0].clip(0).sum():
         warnings.warn(

@@ -69,7 +69,7 @@ def _warn_of_odd_series(outlook: Outlook, new: Catalogue) -> None:
     """Warn of series with more new rows than steps, and of series that may have been renamed."""
     axis, old = outlook.axis, outlook.catalogue
     n_steps = axis.steps(new.last) - axis.steps(new.first) + 1
-    n_steps += axis.n_changed_steps(n_steps.max())
+    n_steps += axis.n_clock_change_steps(n_steps.max())
     if axis.is_regular and not outlook.has_repeated_steps and (new.n_rows > n_steps).any():
         warnings.warn(REPEATED_STEPS, stacklevel=2)
     if old is None:

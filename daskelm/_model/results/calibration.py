@@ -18,7 +18,6 @@ from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses import make_loss
 from daskelm._math.losses.logistic import best_class, log_probabilities
 from daskelm._model.results.metric_sums import MIN_PROBABILITY
-from daskelm._terms.stage import SURE_GAIN_AMONG_MANY
 
 # Each piece of the curve needs this many rows of the rarer outcome. With more, and so with longer
 # pieces, the curve would miss the bend where a rare class begins.
@@ -30,6 +29,7 @@ _MAX_BLENDED_KNOTS = 32  # Without a limit, each update would grow the model.
 # This many scores are ample for so few pieces, and keep a fit with many classes quick.
 _MAX_SCORES = 40_000
 _MIN_ROWS = 300
+_CHANCE_STANDARD_ERRORS = 3
 _MAX_REWEIGHTING = 2
 
 # Each piece's rise in log odds has a gamma prior, with this mode and with the shape 1 + strength.
@@ -194,7 +194,7 @@ def _at_true_prevalence(scores: Floats, true_class: Ints, weights: Floats) -> Fl
     """
     sample_shares = np.bincount(true_class, weights) / weights.sum()
     share = (1 + np.average(scores, weights=weights)) / 2
-    tolerance = SURE_GAIN_AMONG_MANY * np.sqrt(sample_shares.prod() / len(true_class))
+    tolerance = _CHANCE_STANDARD_ERRORS * np.sqrt(sample_shares.prod() / len(true_class))
     shares = np.array([1 - share, share]).clip(sample_shares - tolerance, sample_shares + tolerance)
     factors = (shares / sample_shares).clip(1 / _MAX_REWEIGHTING, _MAX_REWEIGHTING)
     return weights * factors[true_class]

@@ -127,7 +127,7 @@ class TimeAxis:
     def last_time(self) -> float:
         return self.time_of(self.last_step)
 
-    def n_changed_steps(self, n_steps: int) -> int:
+    def n_clock_change_steps(self, n_steps: int) -> int:
         """Return how many of so many steps a change of the clocks may repeat, or may skip."""
         if not self.is_dated:
             return 0

@@ -136,7 +136,7 @@ def _check_order(indexes: dict[str, Any]) -> None:
             continue
         if np.array_equal(*np.sort(codes)):
             raise _order_error(name)
-        if np.isin(*codes).any() and not (_counts_rows(x_index) or _counts_rows(index)):
+        if np.isin(*codes).any() and not (_is_consecutive(x_index) or _is_consecutive(index)):
             warnings.warn(
                 f"X and {name} have different indexes, and their rows are paired by position.",
                 stacklevel=2,
@@ -153,7 +153,7 @@ def _check_sorted_order(operands: dict[str, Operand]) -> None:
                     raise _order_error(name)
 
 
-def _counts_rows(index: pd.Index) -> bool:
+def _is_consecutive(index: pd.Index) -> bool:
     return index.dtype.kind in "iu" and bool((np.diff(index) == 1).all())
 
 
