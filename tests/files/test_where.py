@@ -166,3 +166,19 @@ def test_a_store_keeps_leading_zeros_and_says_what_it_rounds(cli):
     TABLE.assign(zip=[f"{row:05}" for row in ROW], code=codes).to_parquet("t.parquet")
     assert "'code' has numbers of 16 digits" in cli("convert", "t.parquet", "-o", "t.zarr").stderr
     assert rows_of("t.zarr", "zip = '00007'") == [7]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_stored_column_prevails_over_folders_of_its_name(cli, suffix):
+    for month, part in TABLE.groupby(TABLE.day.dt.strftime("%Y-%m-01")):
+        Path(f"t/day={month}").mkdir(parents=True)
+        getattr(part, f"to_{suffix}")(f"t/day={month}/part.{suffix}", index=False)
+    assert rows_of("t", "day >= 2024-02-15") == ROW[45:].tolist()
+    assert rows_of("t", "day = 2024-02-15") == [45]
+
+
+def test_floats_of_two_widths_meet_the_same_condition(cli):
+    Path("t").mkdir()
+    for row, dtype in enumerate([np.float32, np.float64]):
+        pd.DataFrame({"row": [row], "rate": [dtype(0.1)], "y": 1}).to_parquet(f"t/{row}.parquet")
+    assert rows_of("t", "rate = 0.1") == rows_of("t", "rate <= 0.1") == [0, 1]

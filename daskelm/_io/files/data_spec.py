@@ -14,9 +14,10 @@ from daskelm._data.columns.columns import Columns, quote_some
 from daskelm._data.rows.hashing import digest
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
-from daskelm._io.files.csv_cells import Dialect
+from daskelm._io.files.csv_cells import CsvFile, Dialect
 from daskelm._io.files.csv_table import CsvTable
 from daskelm._io.files.datasets import Arrays, Dataset, open_npy, open_svmlight
+from daskelm._io.files.file import File
 from daskelm._io.files.listing import DataSource
 from daskelm._io.files.parquet.table import open_parquet
 from daskelm._io.files.tables import Selection, Table
@@ -75,7 +76,14 @@ class DataSpec:
     @cached_property
     def source(self) -> DataSource:
         """The files that the locations hold, which are listed only once."""
-        return DataSource.of(self.locations, self.where)
+        source = DataSource.of(self.locations, self.where)
+        if source.snapshot or all(map(source.may_match, source.paths)):
+            return source
+        # One file shows which columns are stored. It is a wanted one, if there is any.
+        file = File.at(source.file_system, max(source.paths, key=source.may_match))
+        if source.format == "csv":
+            return replace(source, stored_columns=CsvFile.of(file, self.dialect).columns)
+        return replace(source, stored_columns=open_parquet(source.name, [file]).columns)
 
     @contextmanager
     def open(

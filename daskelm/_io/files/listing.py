@@ -74,6 +74,9 @@ class DataSource:
         The paths, folders, globs or URLs as the user typed them.
     where
         The conditions that rows must meet to be read.
+    stored_columns
+        Columns that the files hold themselves. A folder of the same name rules out no file, since
+        it may be coarser, as a day is beside a time.
     """
 
     name: str
@@ -84,6 +87,7 @@ class DataSource:
     snapshot: DeltaSnapshot | None = None
     locations: Sequence[str] = ()
     where: tuple[Condition, ...] = ()
+    stored_columns: Sequence[str] = ()
 
     @classmethod
     def of(cls, locations: Sequence[str], where: Sequence[str] = ()) -> "DataSource":
@@ -100,17 +104,17 @@ class DataSource:
 
         A missing value is ``None``.
         """
-        matching = {}
-        for path in self.paths:
-            if self.snapshot:
-                values = self.snapshot.partitions[path]
-            else:
-                values = _partitions_in(path, self.root)
-            if may_match(self.where, values):
-                matching[path] = values
+        matching = {path: self._partitions_of(path) for path in self.paths if self.may_match(path)}
         if not matching:
             raise no_rows_error(self.name, self.where)
         return matching
+
+    def may_match(self, path: str) -> bool:
+        """Return whether a file's partitions allow it to have wanted rows."""
+        return may_match(self.where, self._partitions_of(path), self.stored_columns)
+
+    def _partitions_of(self, path: str) -> dict[str, Any]:
+        return self.snapshot.partitions[path] if self.snapshot else _partitions_in(path, self.root)
 
     @cached_property
     def files(self) -> list[File]:

@@ -332,6 +332,8 @@ class _ColumnReader:
                 column = pc.if_else(is_missing, None, column)
             dtype = self.types.get((name, role), column.type)
             if column.type != dtype:
+                if role == "kept" and column.type == pa.float32():
+                    column = column.cast(pa.string())  # Otherwise 0.1 would become 0.10000000149.
                 with reporting_conversion_errors(name, f"read from {piece.source} as {dtype}"):
                     column = cast_column(column, dtype)
             columns.append(column)

@@ -180,9 +180,13 @@ def all_hold(where: Sequence[Condition], columns: Sequence[Any]) -> Bools:
     return np.all([each.holds(column) for each, column in zip(where, columns, strict=True)], axis=0)
 
 
-def may_match(where: Sequence[Condition], partitions: Mapping[str, Any]) -> bool:
+def may_match(
+    where: Sequence[Condition], partitions: Mapping[str, Any], ignored: Sequence[str]
+) -> bool:
     """Return whether a file with these constant columns, texts or scalars, may have such rows."""
     values = {normalise_name(name): value for name, value in partitions.items()}
+    for name in ignored:
+        values.pop(normalise_name(name), None)
     return all(
         each.holds(pa.array([values[key]]))[0]
         for each in where
