@@ -76,3 +76,15 @@ def test_the_commands_point_out_times_that_are_dated_otherwise(cli):
     table.assign(day=table["day"] + pd.offsets.MonthEnd()).to_csv("ends.csv", index=False)
     assert "not dated like" in cli("evaluate", "m.elm", "ends.csv").stderr
     assert "not dated like" in cli("predict", "m.elm", "ends.csv", "-o", "p.csv").stderr
+
+
+def test_a_month_that_groups_its_thousands_with_points_is_refused(cli):
+    Path("months").mkdir()
+    for number in range(2):
+        table = month(number, 200).assign(cover=np.arange(5001, 5201))
+        if number:
+            table["cover"] = table["cover"].map("{:,}".format).str.replace(",", ".")
+        table.to_csv(f"months/{number}.csv", index=False)
+    train = "train", "months", "--target", "fee", "--neurons", "5", "-o", "m.elm"
+    cli(*train, fails="'cover' has '5.001', whose mark may set off decimals or thousands")
+    cli(*train, "--decimal", ".")

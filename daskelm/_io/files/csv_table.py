@@ -223,8 +223,10 @@ class _CellStandardiser:
 
     def __init__(self) -> None:
         self._unit_examples: dict[str, dict[str, str]] = {}  # A cell for each column and unit.
-        self._has_sure_decimal_point = False
-        self._ambiguous_examples: dict[str, str] = {}  # A cell such as "1.230" for each column.
+        self._with_decimals: set[str] = set()  # These columns have a sure decimal point, as in 1.5.
+        self._with_whole_thousands: set[str] = set()  # In some batch, these had 5118 and no point.
+        self._point_examples: dict[str, str] = {}  # A cell such as "5.118" for each column.
+        self._ambiguous_examples: dict[str, str] = {}  # The same, where its batch gave a doubt.
 
     def rewrite(
         self, texts: pa.Array, name: str, role: Role, csv_file: CsvFile, has_words: bool = False
@@ -248,7 +250,7 @@ class _CellStandardiser:
         decimal = csv_file.dialect.decimal
         is_categorical = has_words or role == "category"
         if decimal is None:
-            if not (is_categorical or self._has_sure_decimal_point):
+            if not (is_categorical or name in self._with_decimals):
                 self._record_points(texts, name, csv_file.delimiter)
             return texts
 
@@ -295,8 +297,14 @@ class _CellStandardiser:
         return as_numbers
 
     def check_points_are_decimal(self) -> None:
-        """After the last batch, refuse the files if all their points may group thousands."""
-        if self._ambiguous_examples and not self._has_sure_decimal_point:
+        """After the last batch, refuse the files if all their points may group thousands.
+
+        They may also if one export has 5118 where another has 5.118.
+        """
+        for name in sorted(self._with_whole_thousands - self._with_decimals):
+            if example := self._point_examples.get(name):
+                raise ambiguous_mark_error(name, example)
+        if self._ambiguous_examples and not self._with_decimals:
             raise ambiguous_mark_error(*min(self._ambiguous_examples.items()))
 
     def _record_points(self, texts: pa.Array, name: str, delimiter: str) -> None:
@@ -306,16 +314,19 @@ class _CellStandardiser:
         be more than a thousand.
         """
         with_point = texts.filter(pc.match_substring(texts, "."))
+        if not len(with_point):
+            if name not in self._with_whole_thousands and matches(texts, r"^[1-9]\d{3,}$").any():
+                self._with_whole_thousands.add(name)
+            return
         may_be_grouped = matches(with_point, AMBIGUOUS_POINT_PATTERN)
         if (matches(with_point, NUMBER_PATTERN) & ~may_be_grouped).any():
-            self._has_sure_decimal_point = True
+            self._with_decimals.add(name)
         elif may_be_grouped.any():
+            example = self._point_examples[name] = with_point.filter(may_be_grouped)[0].as_py()
             # Other delimiters than the comma often come with a decimal comma, so there any such
             # cell is in doubt. Between commas it takes more evidence.
             if delimiter == ",":
                 example = find_ambiguous_point(texts)
-            else:
-                example = with_point.filter(may_be_grouped)[0].as_py()
             if example and _parse_floats(texts) is not None:
                 self._ambiguous_examples.setdefault(name, example)
 
