@@ -143,3 +143,16 @@ def test_the_missing_extra_is_named(ocean, cli, monkeypatch):
     write(ocean)
     monkeypatch.setitem(sys.modules, "xarray", None)
     cli("train", "in.zarr", *TRAIN, fails="daskelm[xarray]")
+
+
+def test_long_ids_are_never_kept_rounded(cli):
+    x = np.arange(60.0).reshape(6, 10)
+    ids = 2**60 + np.arange(60).reshape(6, 10)
+    grid = xr.Dataset({name: (DIMS[1:], v) for name, v in {"x": x, "sst": x, "id": ids}.items()})
+    grid.to_zarr("exact.zarr")
+    grid.to_zarr("filled.zarr", encoding={"id": {"_FillValue": -1}})
+    cli("train", "filled.zarr", *TRAIN, "--features", "x")
+    cli("predict", "m.elm", "filled.zarr", "--keep", "id", "-o", "out.csv", fails="rounds its long")
+    assert not Path("out.csv").exists()
+    cli("predict", "m.elm", "exact.zarr", "--keep", "id", "-o", "out.csv")
+    assert pd.read_csv("out.csv")["id"].tolist() == ids.ravel().tolist()

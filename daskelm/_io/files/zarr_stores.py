@@ -35,6 +35,7 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.zarr import stores
 from daskelm._data.rows.zarr.chunks import dimension_names
 from daskelm._data.rows.zarr.stores import Snapshot
+from daskelm._data.text.cells import MAX_EXACT_INTEGER
 from daskelm._errors import UserError, require
 from daskelm._io.files.column_types import MAX_INT64, in_microseconds, kept_as_arrow
 from daskelm._io.files.datasets import Arrays, Dataset
@@ -43,6 +44,8 @@ from daskelm._io.files.output.converting import exact_array_name
 from daskelm._io.files.output.stores import STORE_FORMAT
 from daskelm._io.files.tables import Piece, Selection, Table
 from daskelm._math.arrays import Floats
+
+_LONG_INTEGERS = np.int64, np.uint64
 
 
 def open_zarr_store(path: str, inputs_array: str | None, target_array: str | None) -> Dataset:
@@ -249,9 +252,13 @@ class GridTable(Table):
         names = [*spanning, *weight, *selection.metadata.values(), *selection.keep]
         # A dimension without coordinates has no files.
         snapshots = [self.snapshot(name) for name in names if name in self.dataset.variables]
+        labels = {*selection.keep, *selection.categorical, selection.group} & set(names)
+        integers = [
+            name for name in labels if self.dataset[name].encoding.get("dtype") in _LONG_INTEGERS
+        ]
         rows = grid_rows(
             [self.dataset[name] for name in names],
-            partial(_assemble_block, names, selection),
+            partial(_assemble_block, names, selection, integers),
             selection.features,
             n_spanning=len(spanning),
             reader=self._read_task,
@@ -282,9 +289,20 @@ class GridTable(Table):
         return Task(None, checked_read, region, read_region, variable.variable, region)
 
 
-def _assemble_block(names: Sequence[str], selection: Selection, columns: list[np.ndarray]) -> Block:
-    """Return the block that the flattened values of the named variables make."""
+def _assemble_block(
+    names: Sequence[str], selection: Selection, integers: Sequence[str], columns: list[np.ndarray]
+) -> Block:
+    """Return the block that the flattened values of the named variables make.
+
+    ``integers`` are the variables that are stored as such, and must stay exact.
+    """
     values = dict(zip(names, columns, strict=True))
+    for name in integers:
+        if values[name].dtype.kind == "f" and (np.abs(values[name]) >= MAX_EXACT_INTEGER).any():
+            raise UserError(
+                f"{name!r} has a fill value, and so xarray rounds its long integers to floats.",
+                "Write it without one, or as text.",
+            )
     X = as_frame(selection.features, [values[name] for name in selection.features])
     X = X.astype(dict.fromkeys(set(selection.categorical) & set(selection.features), "category"))
     y = None
