@@ -19,6 +19,7 @@ import pandas as pd
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from daskelm._data.rows.inputs.containers import as_records
 from daskelm._errors import UserError
 from daskelm._estimators.conversion import is_path
 from daskelm._estimators.hidden_layer import HiddenLayer
@@ -124,8 +125,8 @@ def without_column(X: Any, name: str | None) -> Any:
         return X
     if hasattr(X, "drop_vars"):  # xarray
         return X.drop_vars(name)
-    if isinstance(X, dict | list):  # one record, or several
-        X = pd.DataFrame([X] if isinstance(X, dict) else X)
+    if isinstance(X, dict | list):  # records, or columns
+        X = pd.DataFrame(as_records(X) or X)
     if isinstance(X, np.ndarray):  # a structured array
         return X[[column for column in X.dtype.names or () if column != name]]
     if hasattr(X, "iloc"):  # pandas or Dask
@@ -173,8 +174,7 @@ def _column(X: Any, name: str | None) -> Any:
         from daskelm._io.files.data_spec import DataSpec  # The readers are slow to import.
 
         return name if name in DataSpec((str(X),)).column_names() else None
-    if isinstance(X, dict | list):
-        records = [X] if isinstance(X, dict) else X
+    if records := as_records(X):
         all_have_it = all(isinstance(record, dict) and name in record for record in records)
         return [record[name] for record in records] if all_have_it else None
     try:

@@ -128,3 +128,13 @@ def test_refusals():
         with pytest.raises(ValueError, match=message):
             call()
     assert not hasattr(model, "partial_fit")
+
+
+def test_a_dictionary_of_columns_may_hold_the_offset():
+    x, offset = np.random.default_rng(0).normal(size=(2, 100))
+    columns, y = {"x": x.tolist(), "base": offset.tolist()}, x + offset
+    of_frame, of_columns = (
+        ELMRegressor(5, random_state=0).fit(X, y, offset="base").predict(X)
+        for X in (pd.DataFrame(columns), columns)
+    )
+    np.testing.assert_allclose(of_columns, of_frame)
