@@ -141,7 +141,8 @@ def is_loaded(variable: Any) -> bool:
         return False
     # An index is always in memory, and so is text that xarray took from pandas and not from a file.
     is_plain_text = variable.dtype.kind in "OU" and not variable.encoding
-    if variable.ndim == 0 or variable.name in variable.xindexes or is_plain_text:
+    is_index = variable.name in (*variable.xindexes, *variable.dims)  # A bare dimension counts up.
+    if variable.ndim == 0 or is_index or is_plain_text:
         return True
     # An empty slice of an array in memory is a view of that array. That of a file is a new array.
     return getattr(variable.variable[:0].values.base, "size", 0) > 0
