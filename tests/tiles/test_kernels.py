@@ -20,12 +20,14 @@ from daskelm._data.rows.spool import Spool
 from daskelm._math.kernels.search import find_bins
 from daskelm._math.losses import make_loss
 from daskelm._math.optimise.first_order import chebyshev_steps
+from daskelm._terms.stage import Blend, LossComparison
 from daskelm._terms.tiles import budget, kernels
 from daskelm._terms.tiles.backfit import backfit
 from daskelm._terms.tiles.choose import CandidateSampler
 from daskelm._terms.tiles.kernels import SHIFT
 from daskelm._terms.tiles.solve import TileObjective
 from daskelm._terms.tiles.tilings import Tilings
+from daskelm._terms.tiles.tune import tune
 
 AXES = Axis(0, "value", 300, 600, np.arange(299.0)), Axis(1, "level", 7), Axis(2, "level", 100_001)
 
@@ -103,7 +105,8 @@ def solved(method, loss, Y, offsets):
         chebyshev_steps(partial(objective.under_penalties, ridge), weights, 2000, tol=1e-10)
     else:
         with mock.patch("daskelm._terms.tiles.backfit._MIN_STEPS", 20_000):
-            weights, _ = backfit(rows, loss, tilings, ridge, 0, on_threads)
+            fit = backfit(rows, loss, tilings, ridge, 0, on_threads)
+        weights = fit.unit * fit.weights
     return weights, A, w, np.repeat(ridge, np.diff(tilings.starts))
 
 
@@ -153,7 +156,7 @@ def test_a_sweep_gives_each_tiles_curvature():
     Y, w = np.random.default_rng(0).uniform(0.5, 2, (2, 1, 300))
     rows = Coded(codes, np.zeros((1, 300)), np.empty((0, 300)), Y, w[0], np.zeros(300, np.int8))
     loss = make_loss("squared_error")
-    _, curvatures = backfit(rows, loss, tilings, np.ones(len(tilings)), 0, on_threads)
+    curvatures = backfit(rows, loss, tilings, np.ones(len(tilings)), 0, on_threads).curvatures
     np.testing.assert_allclose(curvatures, (w * loss.curvature(Y, Y)) @ A, rtol=1e-4)
 
 
@@ -165,7 +168,8 @@ def test_a_backfit_is_the_same_by_parts_of_the_rows_and_on_any_threads(loss):
 
     def solved_on(n_threads):
         with dask.config.set(num_workers=n_threads), thread_pool() as threads:
-            return backfit(rows, make_loss(loss), tilings, np.ones(6), 0, threads)
+            fit = backfit(rows, make_loss(loss), tilings, np.ones(6), 0, threads)
+        return fit.unit * fit.weights, fit.curvatures
 
     whole = solved_on(1)
     np.testing.assert_array_equal(solved_on(3), whole)
@@ -173,3 +177,27 @@ def test_a_backfit_is_the_same_by_parts_of_the_rows_and_on_any_threads(loss):
         by_parts = solved_on(1)
         np.testing.assert_array_equal(solved_on(3), by_parts)
     np.testing.assert_allclose(by_parts, whole, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "log_loss"])
+@pytest.mark.parametrize(("first_penalty", "base_noise"), [(1, 0.3), (30, 3), (1000, 1)])
+def test_tuning_by_interpolation_does_as_well_as_a_whole_grid(loss, first_penalty, base_noise):
+    codes, tilings, A = example(0, 6000)
+    rng, loss, zero = np.random.default_rng(0), make_loss(loss), np.zeros(1)
+    signal = A @ rng.normal(0, 0.5, tilings.n_tiles)
+    known, base_error, noise = rng.normal(size=(3, 1, 6000))
+    Y, base = np.sign(signal + known + noise), (known + base_noise * base_error) / 2
+    rows = Coded(codes, base, np.empty((0, 6000)), Y, np.ones(6000), np.zeros(6000, np.int8))
+    sample, validation = rows[np.arange(6000) < 4000], rows[np.arange(6000) >= 4000]
+    comparison, penalties = LossComparison(validation, loss), np.full(6, float(first_penalty))
+
+    def loss_of(penalty, share, fit=None):
+        blend = Blend(share, zero)
+        fit = fit or backfit(blend.coded(sample), loss, tilings, penalty * penalties, 0, on_threads)
+        of_tiles = fit.unit * tilings.scores(validation.codes, fit.weights)
+        return comparison.total_loss(blend.scores(validation) + of_tiles)
+
+    least = min(loss_of(2.0**k, share) for k in range(-7, 8) for share in np.linspace(0, 1, 5))
+    setting, interpolated = tune(sample, comparison, tilings, penalties, zero, 0, on_threads)
+    assert loss_of(*setting) < 1.01 * least
+    assert loss_of(*setting, interpolated) < 1.01 * least

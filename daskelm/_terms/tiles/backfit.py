@@ -11,6 +11,7 @@ and costs no more than one step of a gradient method. Scores have shape (n_outpu
 from dataclasses import dataclass
 from functools import partial
 from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 
@@ -82,13 +83,21 @@ class ScaledDerivatives:
         return weighted_derivatives(self._loss, scores.T, rows.Y.T, rows.weights, limit_steps)
 
 
+class Backfit(NamedTuple):
+    """The tiles' weights, in multiples of ``unit``, and each tile's summed curvature.
+
+    Both arrays are float32, of shape (n_outputs, n_tiles).
+    """
+
+    weights: Floats
+    unit: float
+    curvatures: Floats
+
+
 def backfit(
     rows: Coded, loss: Loss, tilings: Tilings, penalties: Floats, seed: int, threads: Map
-) -> tuple[Floats, Floats]:
-    """Return the weights, and each tile's summed curvature, both of shape (n_outputs, n_tiles).
-
-    They fit what the rows' ``base`` leaves unexplained, under a ridge penalty for each tiling.
-    """
+) -> Backfit:
+    """Fit what the rows' ``base`` leaves unexplained, under a ridge penalty for each tiling."""
     scaled = ScaledDerivatives(rows, loss, threads)
     weights, curvatures = np.zeros((2, len(rows.Y), tilings.n_tiles), np.float32)
     penalties = (penalties / scaled.curvature_unit).astype(np.float32)
@@ -110,7 +119,7 @@ def backfit(
         for run in np.array_split(order, n_approximations):
             sweep(run, scaled.current(limit_steps=True))
     curvatures *= scaled.curvature_unit
-    return weights * scaled.score_unit, curvatures
+    return Backfit(weights, float(scaled.score_unit), curvatures)
 
 
 @dataclass(frozen=True)

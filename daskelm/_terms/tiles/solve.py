@@ -234,7 +234,10 @@ def from_zero(
         if spool.in_memory:
             kept = with_unseen_levels(kept, unseen_axes)
         if start is None:
-            weights, curvature = backfit(kept, rows.loss, tilings, penalties, rows.seed, threads)
+            weights, unit, curvature = backfit(
+                kept, rows.loss, tilings, penalties, rows.seed, threads
+            )
+            weights = np.multiply(weights, unit, dtype=float)
         else:
             weights, n_passes = start, budget.WARM_PASSES
         if not spool.in_memory:

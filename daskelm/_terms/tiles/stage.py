@@ -85,7 +85,7 @@ class TileStage(Stage):
             if table.has_few_events and not rows.loss.quadratic:
                 penalties *= _FEW_EVENTS_PENALTY
             tuned_rows = solve.with_unseen_levels(sample, axes) if sample_share == 1 else sample
-            setting, _, weights, curvature = tune(
+            setting, fit = tune(
                 tuned_rows, comparison, tilings, penalties, data.constant, rows.seed, threads
             )
             penalties *= setting.penalty * (len(sample) / len(coded.kept)) ** _PENALTY_POWER
@@ -96,7 +96,8 @@ class TileStage(Stage):
                 return blended_base + tilings.scores(comparison.validation.codes, weights)
 
             if sample_share == 1:  # Tuning has solved all the training rows already.
-                posterior = TilePosterior.of(tilings, len(axes), penalties, curvature)
+                weights = np.multiply(fit.weights, fit.unit, dtype=float)
+                posterior = TilePosterior.of(tilings, len(axes), penalties, fit.curvatures)
                 solver = SolverReport("backfit")
             else:
                 spool, kept = coded.spool.apply(blend.coded), blend.coded(coded.kept)

@@ -1,24 +1,38 @@
-"""Tuning the tiles' penalty and the blend, by coordinate descent on the validation loss.
+"""Tuning the tiles' penalty and the blend by the validation loss, with few fits.
 
-The *blend* is the share that is kept of the score which the earlier terms give a row. Each setting
-that is tried takes one backfit of a sample of the training rows.
+The *blend* is the share that is kept of the score which the earlier terms give a row. The tiles'
+weights change smoothly with it and with the logarithm of their penalty. So a sample of the training
+rows is backfitted only at the four corners of a *cell* of settings, which can be done at once, and
+the weights for the settings between them are interpolated. The search moves to a neighbouring cell
+while extrapolating towards it promises a gain.
 """
 
-from operator import attrgetter
+from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
+import numpy as np
+
 from daskelm._data.codes.coded import Coded
+from daskelm._data.rows.block import total
 from daskelm._data.rows.runtime import Map, on_threads
 from daskelm._math.arrays import Floats
 from daskelm._terms.stage import Blend, LossComparison
-from daskelm._terms.tiles.backfit import backfit
+from daskelm._terms.tiles.backfit import Backfit, backfit
 from daskelm._terms.tiles.tilings import Tilings
 
-# Most tables want less than the whole earlier score, since tiles explain some of it better.
-_FIRST_BLEND = 0.75
-_BLEND_STEP = 0.25
+# A cell spans this factor of the penalty, and half of the blend's range.
+_PENALTY_STEP = 4
 _MIN_PENALTY = 1 / 128  # With separable classes, a weaker one would always gain.
 _GAIN_FOR_A_MOVE = 5e-4  # the relative fall of the validation loss that is worth one
+
+# A place is a pair of positions along the penalty and the blend. A cell runs from 0 to 1 in both.
+Place = tuple[float, float]
+_CORNERS = list(product((0, 1), repeat=2))
+_POSITIONS = 0, 0.5, 1
+_STEPS_BEYOND = {-0.5: -1, 1.5: 1}  # for positions outside a cell, the step to theirs
+_INSIDE = list(product(_POSITIONS, _POSITIONS))
+_OUTSIDE = [*product(_STEPS_BEYOND, _POSITIONS), *product(_POSITIONS, _STEPS_BEYOND)]
 
 
 class Setting(NamedTuple):
@@ -27,22 +41,14 @@ class Setting(NamedTuple):
     penalty: float
     blend: float
 
-    def other_blends(self) -> set["Setting"]:
-        blends = max(self.blend - _BLEND_STEP, 0), min(self.blend + _BLEND_STEP, 1)
-        return {Setting(self.penalty, blend) for blend in blends}
+    def moved(self, place: Place) -> "Setting":
+        """Return the setting at a place of the cell that begins with this one."""
+        along_penalty, along_blend = place
+        return Setting(self.penalty * _PENALTY_STEP**along_penalty, self.blend + along_blend / 2)
 
-    def other_penalties(self) -> set["Setting"]:
-        penalties = max(self.penalty / 2, _MIN_PENALTY), self.penalty * 2
-        return {Setting(penalty, self.blend) for penalty in penalties}
-
-
-class Trial(NamedTuple):
-    """A setting with its validation loss, and what `backfit` returns for it."""
-
-    setting: Setting
-    loss: float
-    weights: Floats
-    curvatures: Floats
+    @property
+    def is_allowed(self) -> bool:
+        return self.penalty >= _MIN_PENALTY and 0 <= self.blend <= 1
 
 
 def tune(
@@ -53,36 +59,55 @@ def tune(
     constant: Floats,
     seed: int,
     threads: Map,
-) -> Trial:
-    """Return the best trial. The blend and the penalty take turns, each moving while that gains."""
+) -> tuple[Setting, Backfit]:
+    """Return the best setting, and the sample's weights under it."""
     validation, loss = comparison.validation, comparison.loss
-    losses: dict[Setting, float] = {}
 
-    def attempt(setting: Setting) -> Trial:
+    def attempt(setting: Setting) -> tuple[Floats, Backfit]:
+        """Return the validation rows' scores under a setting, and the fit that gives them."""
         blend = Blend(setting.blend, constant)
         # All settings take the tilings in one order, so that chance does not tell them apart.
-        weights, curvatures = backfit(
+        fit = backfit(
             blend.coded(sample), loss, tilings, setting.penalty * penalties, seed, threads
         )
-        scores = blend.scores(validation) + tilings.scores(validation.codes, weights)
-        losses[setting] = comparison.total_loss(scores)
-        return Trial(setting, losses[setting], weights, curvatures)
+        of_tiles = fit.unit * tilings.scores(validation.codes, fit.weights)
+        return blend.scores(validation) + of_tiles, fit
 
-    # A robust loss would take what a smaller blend leaves of a strong signal for outliers.
-    setting = Setting(1.0, 1.0 if loss.robust else _FIRST_BLEND)
-    trials: list[Trial] = []
-    neighbours, other_neighbours = Setting.other_blends, Setting.other_penalties
-    n_settled = 0  # This counts the turns without a gain, since the last one with.
-    while n_settled < 2:
-        untried = {setting, *neighbours(setting)} - losses.keys()
-        if len(untried) == 1:  # Another thread can meanwhile try the step after that.
-            untried |= neighbours(*untried) - losses.keys()
-        best = min(trials + on_threads(attempt, sorted(untried)), key=attrgetter("loss"))
-        has_gained = best.loss < losses[setting] - _GAIN_FOR_A_MOVE * abs(losses[setting])
-        setting, trials = best.setting, [best]
-        if has_gained:
-            n_settled = 0
-        else:
-            n_settled += 1
-            neighbours, other_neighbours = other_neighbours, neighbours
-    return best
+    def loss_at(place: Place) -> float:
+        if not cell.moved(place).is_allowed:
+            return np.inf
+        return comparison.total_loss(_weighted_sum(_corner_shares(place), scores))
+
+    cell = Setting(0.5, 0.5)  # A cell is known by its lowest corner. Most tables end in this one.
+    trials: dict[Setting, tuple[Floats, Backfit]] = {}
+    visited = set()
+    while cell not in visited:
+        visited.add(cell)
+        corners = [cell.moved(place) for place in _CORNERS]
+        trials = {corner: trials[corner] for corner in corners if corner in trials}
+        untried = [corner for corner in corners if corner not in trials]
+        trials.update(zip(untried, on_threads(attempt, untried), strict=True))
+        scores = [trials[corner][0] for corner in corners]
+
+        best = min(_INSIDE, key=loss_at)
+        setting, least_loss = cell.moved(best), loss_at(best)
+        beyond = min(_OUTSIDE, key=loss_at)
+        if loss_at(beyond) < least_loss - _GAIN_FOR_A_MOVE * abs(least_loss):
+            cell = cell.moved((_STEPS_BEYOND.get(beyond[0], 0), _STEPS_BEYOND.get(beyond[1], 0)))
+
+    weights, units, curvatures = zip(*(trials[corner][1] for corner in corners), strict=True)
+    shares = _corner_shares(best)
+    nearest = shares.argmax()
+    mean_weights = _weighted_sum(shares * units / units[nearest], weights)
+    return setting, Backfit(mean_weights, units[nearest], curvatures[nearest])
+
+
+def _corner_shares(place: Place) -> Floats:
+    """Return the weights of the `_CORNERS` in a bilinear interpolation."""
+    along_penalty, along_blend = place
+    return np.outer([1 - along_penalty, along_penalty], [1 - along_blend, along_blend]).ravel()
+
+
+def _weighted_sum(shares: Floats, arrays: Sequence[Floats]) -> Floats:
+    parts = zip(shares.tolist(), arrays, strict=True)
+    return total(*(share * array for share, array in parts if share))
