@@ -1,14 +1,15 @@
 """The compiled loops with which an adaptive hidden layer learns its neurons from a sample of rows.
 
 Some of those neurons come from the splits of small boosted regression trees, and some from a small
-network that is trained by Adam. This file grows one tree, and takes one step of Adam.
+network that is trained by Adam. This file grows one tree, and has the parts of a training step for
+which NumPy is slow.
 """
 
 import numpy as np
 from numba import float32, float64, int64, uint16
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import inlined, kernel, readonly
+from daskelm._math.kernels.compiling import FLOAT_TYPES, inlined, kernel, readonly
 
 N_BINS = 1024  # Each input is binned beforehand, and a tree can split only between its bins.
 _MAX_LEAVES = 16
@@ -131,6 +132,23 @@ def grow(bins: Ints, rows: Ints, weights: Floats, residuals: Floats, candidates:
         node[LEFT] = n_nodes
         n_nodes += 2
     return nodes[:n_nodes]
+
+
+@kernel(*((dtype[:, ::1], readonly(dtype)) for dtype in FLOAT_TYPES))
+def relu(sums: Floats, bias: Floats) -> None:
+    """Add each neuron's bias to its column of ``sums``, and set negative results to zero."""
+    zero = sums.dtype.type(0)
+    for i in range(len(sums)):
+        for j in range(len(bias)):
+            sums[i, j] = max(sums[i, j] + bias[j], zero)
+
+
+@kernel(*((dtype[:, ::1], readonly(dtype, 2)) for dtype in FLOAT_TYPES))
+def relu_backward(errors: Floats, outputs: Floats) -> None:
+    """Set the ``errors`` to zero where a ReLU neuron's output is, since it has no slope there."""
+    for i in range(len(errors)):
+        for j in range(errors.shape[1]):
+            errors[i, j] *= outputs[i, j] > 0
 
 
 @kernel((float32[::1], readonly(float32), float32[::1], float32[::1], *[float32] * 4))

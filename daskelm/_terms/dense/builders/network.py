@@ -22,7 +22,7 @@ from scipy.special import ndtri
 
 from daskelm._data.rows.runtime import on_threads
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
-from daskelm._math.kernels.shaping import adam
+from daskelm._math.kernels.shaping import adam, relu, relu_backward
 from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS
 
 _N_BINS = 8
@@ -98,8 +98,8 @@ class Network(NamedTuple):
     def hidden(self, U: Floats) -> Floats:
         """Return the hidden neurons' outputs, of shape (n_rows, n_neurons)."""
         sums = U @ self.input_weights
-        sums += self.bias
-        return np.maximum(sums, 0, out=sums)
+        relu(sums, self.bias)
+        return sums
 
     def expected_targets(self, hidden: Floats, is_classifier: bool) -> Floats:
         """Return the predictions for Y. For a class with probability p, that is ``2 * p - 1``."""
@@ -130,7 +130,7 @@ class Network(NamedTuple):
         errors = (self.expected_targets(hidden, is_classifier) - Y) / len(U)
         # With a single output, ``@`` takes a slow path that np.dot avoids.
         hidden_errors = np.dot(errors, self.output_weights.T)
-        hidden_errors *= hidden > 0
+        relu_backward(hidden_errors, hidden)
         lengths = np.sqrt(np.vecdot(self.input_weights, self.input_weights))[:, None]
         lasso = self.input_weights * (GROUP_LASSO / (lengths + _LASSO_SMOOTHING))
         return [
@@ -160,15 +160,18 @@ def train_network(
     U = np.ascontiguousarray(U, np.float32)
     Y = np.ascontiguousarray(Y, np.float32)
     n_inputs = U.shape[1]
-    network = best = Network(
-        input_weights=rng.normal(0, n_inputs**-0.5, (n_inputs, n_neurons)).astype(np.float32),
-        bias=rng.normal(0, 0.5, n_neurons).astype(np.float32),
-        output_weights=np.zeros((n_neurons, Y.shape[1]), np.float32),
-        intercept=np.zeros(Y.shape[1], np.float32),
+    first = Network(
+        input_weights=rng.normal(0, n_inputs**-0.5, (n_inputs, n_neurons)),
+        bias=rng.normal(0, 0.5, n_neurons),
+        output_weights=np.zeros((n_neurons, Y.shape[1])),
+        intercept=np.zeros(Y.shape[1]),
     )
-    # Adam keeps moving averages of each gradient and of its square.
-    means = list(map(np.zeros_like, network))
-    squares = deepcopy(means)
+    # Adam keeps moving averages of each gradient and of its square, and works on flat arrays.
+    parameters = np.concatenate(first, axis=None, dtype=np.float32)
+    means, squares = np.zeros((2, len(parameters)), np.float32)
+    starts = np.cumsum([array.size for array in first[:-1]])
+    views = zip(np.split(parameters, starts), first, strict=True)
+    network = best = Network(*(view.reshape(array.shape) for view, array in views))
     least_error = np.inf
 
     probabilities = row_weights[:n_training] / row_weights[:n_training].sum()
@@ -179,12 +182,19 @@ def train_network(
         rate *= min((_MAX_INPUTS_AT_FULL_RATE / n_inputs) ** 0.5, 1)
         bias_correction = 1 / (1 - (1 - _ADAM_SQUARE_RATE) ** step)
         gradients = network.gradients(U.take(rows, axis=0), Y.take(rows, axis=0), is_classifier)
-        for arrays in zip(network, gradients, means, squares, strict=True):
-            flat_views = (array.reshape(-1) for array in arrays)
-            adam(*flat_views, rate, _ADAM_MEAN_RATE, _ADAM_SQUARE_RATE, bias_correction)
-
+        gradient = np.concatenate(gradients, axis=None)
+        adam(
+            parameters,
+            gradient,
+            means,
+            squares,
+            rate,
+            _ADAM_MEAN_RATE,
+            _ADAM_SQUARE_RATE,
+            bias_correction,
+        )
         if step % _STEPS_PER_VALIDATION == 0:
-            for array in (*network, *means, *squares):
+            for array in parameters, means, squares:
                 array[np.abs(array) < _MIN_MAGNITUDE] = 0
             hidden = network.hidden(U[n_training:])
             errors = network.expected_targets(hidden, is_classifier) - Y[n_training:]
