@@ -252,7 +252,8 @@ class GridTable(Table):
         names = [*spanning, *weight, *selection.metadata.values(), *selection.keep]
         # A dimension without coordinates has no files.
         snapshots = [self.snapshot(name) for name in names if name in self.dataset.variables]
-        labels = {*selection.keep, *selection.categorical, selection.group} & set(names)
+        roles = *selection.keep, *selection.categorical, selection.group
+        labels = [name for name in names if name in roles]
         integers = [
             name for name in labels if self.dataset[name].encoding.get("dtype") in _LONG_INTEGERS
         ]
