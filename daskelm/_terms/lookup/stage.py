@@ -62,9 +62,9 @@ class LookupStage(Stage):
             return None
         key, penalty = choice
         tilings = _one_grid(key)
-        zeros = np.zeros((data.table.n_outputs, tilings.n_tiles))
+        zeros = np.zeros((data.table.n_outputs, tilings.n_tiles), np.float32)
         posterior = TilePosterior.of(tilings, len(key), np.r_[penalty], zeros)
-        return Addition(Lookup.of(key, tilings, zeros, posterior, None), memorises=True)
+        return Addition(Lookup(key, tilings, zeros, 1.0, posterior), memorises=True)
 
 
 def _for_fixed_targets(data: StageData) -> tuple[tuple[Axis, ...], float] | None:

@@ -9,14 +9,14 @@ and costs no more than one step of a gradient method. Scores have shape (n_outpu
 """
 
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from math import ceil
+from operator import iadd
 from typing import NamedTuple
 
 import numpy as np
 
 from daskelm._data.codes.coded import Coded
-from daskelm._data.rows.block import total
 from daskelm._data.rows.runtime import Map, local_threads
 from daskelm._math.arrays import Floats, Ints, spans
 from daskelm._math.losses.base import Loss
@@ -175,7 +175,8 @@ class _Sweeps:
             )
 
         for index in order:
-            steps = self._step(index, total(*self.threads(partial(sums_of, index), parts)))
+            sums = reduce(iadd, self.threads(partial(sums_of, index), parts))
+            steps = self._step(index, sums)
         self.threads(add_steps, parts)
 
     def _step(self, index: int, sums: Floats) -> Floats:

@@ -219,10 +219,10 @@ def from_zero(
     tilings: Tilings,
     penalties: Floats,
     unseen_axes: Sequence[Axis],
-    start: Floats | None = None,
+    start: tuple[Floats, float] | None = None,
     is_improving: Callable[[Floats], bool] = lambda _: True,
-) -> tuple[Floats, TilePosterior, SolverReport]:
-    """Return the weights under a penalty for each tiling, their posterior, and how it went.
+) -> tuple[Floats, float, TilePosterior, SolverReport]:
+    """Return the weights and their unit, their posterior, and how the solver did.
 
     If all rows are in memory, the ``unseen_axes`` also learn weights for their unseen levels.
     Only otherwise may there be a ``start``, from which passes go on. Unless the tilings are
@@ -237,10 +237,10 @@ def from_zero(
             weights, unit, curvature = backfit(
                 kept, rows.loss, tilings, penalties, rows.seed, threads
             )
-            weights = np.multiply(weights, unit, dtype=float)
         else:
-            weights, n_passes = start, budget.WARM_PASSES
+            (weights, unit), n_passes = start, budget.WARM_PASSES
         if not spool.in_memory:
+            weights = np.multiply(weights, unit, dtype=float)
             n_passes = min(n_passes, rows.max_iter)
             objective = TileObjective(spool, rows.loss, tilings)
             if tilings.monotone_layouts:
@@ -253,7 +253,14 @@ def from_zero(
                 evaluate = partial(objective.under_penalties, penalties)
                 outcome = chebyshev_steps(evaluate, weights, n_passes, rows.tol, is_improving)
             curvature, report = objective.curvature, SolverReport("chebyshev", *outcome)
-    return weights, TilePosterior.of(tilings, len(kept.codes), penalties, curvature), report
+            weights, unit = as_float32(weights)
+    return weights, unit, TilePosterior.of(tilings, len(kept.codes), penalties, curvature), report
+
+
+def as_float32(weights: Floats) -> tuple[Floats, float]:
+    """Return weights of any size as float32 multiples of a unit, and that unit."""
+    unit = float(max(weights.max(), -weights.min())) or 1.0
+    return np.divide(weights, unit, out=np.empty(weights.shape, np.float32)), unit
 
 
 def max_update_passes(n_weights: int) -> int:

@@ -85,23 +85,22 @@ class TileStage(Stage):
             if table.has_few_events and not rows.loss.quadratic:
                 penalties *= _FEW_EVENTS_PENALTY
             tuned_rows = solve.with_unseen_levels(sample, axes) if sample_share == 1 else sample
-            setting, fit = tune(
+            setting, (weights, unit, curvature) = tune(
                 tuned_rows, comparison, tilings, penalties, data.constant, rows.seed, threads
             )
             penalties *= setting.penalty * (len(sample) / len(coded.kept)) ** _PENALTY_POWER
             blend = Blend(setting.blend, data.constant)
             blended_base = blend.scores(comparison.validation)
 
-            def validation_scores(weights: Floats) -> Floats:
-                return blended_base + tilings.scores(comparison.validation.codes, weights)
+            def validation_scores(weights: Floats, unit: float = 1.0) -> Floats:
+                return blended_base + unit * tilings.scores(comparison.validation.codes, weights)
 
             if sample_share == 1:  # Tuning has solved all the training rows already.
-                weights = np.multiply(fit.weights, fit.unit, dtype=float)
-                posterior = TilePosterior.of(tilings, len(axes), penalties, fit.curvatures)
+                posterior = TilePosterior.of(tilings, len(axes), penalties, curvature)
                 solver = SolverReport("backfit")
             else:
                 spool, kept = coded.spool.apply(blend.coded), blend.coded(coded.kept)
-                weights, posterior, solver = solve.from_zero(
+                weights, unit, posterior, solver = solve.from_zero(
                     coded._replace(spool=spool, kept=kept),
                     rows,
                     tilings,
@@ -109,10 +108,10 @@ class TileStage(Stage):
                     unseen_axes=axes,
                     is_improving=_early_stopping(comparison, validation_scores),
                 )
-        scores = validation_scores(weights)
+        scores = validation_scores(weights, unit)
         if not (table.n_tilings or comparison.may_be_better(scores, comparison.validation.base)):
             return None
-        return Addition(Tiles.of(axes, tilings, weights, posterior, solver), setting.blend)
+        return Addition(Tiles(axes, tilings, weights, unit, posterior, solver), setting.blend)
 
     def term_for_update(self, terms: Sequence[Term], new: NewValues) -> Tiles | None:
         """Return a tile for each new level that no other term can learn."""

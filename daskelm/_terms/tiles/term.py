@@ -54,20 +54,6 @@ class Tiles(Term):
     follows_common_changes = True
     learns_unseen_levels: ClassVar[bool] = True
 
-    @classmethod
-    def of(
-        cls,
-        axes: tuple[Axis, ...],
-        tilings: Tilings,
-        weights: Floats,
-        posterior: TilePosterior | None,
-        solver: SolverReport | None,
-    ) -> Self:
-        """Make the term from weights in the units of the scores."""
-        unit = float(max(weights.max(), -weights.min())) or 1.0
-        weights = np.divide(weights, unit, out=np.empty(weights.shape, np.float32))
-        return cls(axes, tilings, weights, unit, posterior, solver)
-
     def scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
         return self.unit * self.tilings.scores(encode(self.axes, X, X_in_range), self.weights).T
 
@@ -80,21 +66,24 @@ class Tiles(Term):
                 weights, posterior = solve.with_prior(
                     coded.spool, rows, tilings, self._full_weights(), self.posterior
                 )
-            return self.of(self.axes, tilings, weights, posterior, self.solver)
+            return type(self)(
+                self.axes, tilings, *solve.as_float32(weights), posterior, self.solver
+            )
         penalties = self.posterior.penalties[0]
         kept_share = budget.kept_share(rows.n_rows, len(self.axes), len(self.weights))
         with rows.coded(self.axes, kept_share) as coded:
             unseen_axes = self.axes if self.learns_unseen_levels else ()
-            start = self._full_weights() if prior.warm_start and not coded.spool.in_memory else None
+            is_warm = prior.warm_start and not coded.spool.in_memory
+            start = (self.weights, self.unit) if is_warm else None
             solution = solve.from_zero(coded, rows, tilings, penalties, unseen_axes, start)
-        return self.of(self.axes, tilings, *solution)
+        return type(self)(self.axes, tilings, *solution)
 
     def grown(self, new: NewValues) -> "Tiles":
         return growth.grown(self, new)
 
     def scaled(self, factors: Floats) -> Self:
-        weights = self._full_weights() * factors[:, None]
-        return self.of(self.axes, self.tilings, weights, self.posterior, self.solver)
+        weights, unit = solve.as_float32(self._full_weights() * factors[:, None])
+        return replace(self, weights=weights, unit=unit)
 
     def for_prediction(self) -> Self:
         return replace(self, posterior=None)

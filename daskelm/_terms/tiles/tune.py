@@ -14,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 
 from daskelm._data.codes.coded import Coded
-from daskelm._data.rows.block import total
 from daskelm._data.rows.runtime import Map, on_threads
 from daskelm._math.arrays import Floats
 from daskelm._terms.stage import Blend, LossComparison
@@ -28,7 +27,7 @@ _GAIN_FOR_A_MOVE = 5e-4  # the relative fall of the validation loss that is wort
 
 # A place is a pair of positions along the penalty and the blend. A cell runs from 0 to 1 in both.
 Place = tuple[float, float]
-_CORNERS = list(product((0, 1), repeat=2))
+_CORNERS = list(product((0, 1), (0, 1)))
 _POSITIONS = 0, 0.5, 1
 _STEPS_BEYOND = {-0.5: -1, 1.5: 1}  # for positions outside a cell, the step to theirs
 _INSIDE = list(product(_POSITIONS, _POSITIONS))
@@ -76,7 +75,7 @@ def tune(
     def loss_at(place: Place) -> float:
         if not cell.moved(place).is_allowed:
             return np.inf
-        return comparison.total_loss(_weighted_sum(_corner_shares(place), scores))
+        return comparison.total_loss(np.tensordot(_corner_shares(place), scores, 1))
 
     cell = Setting(0.5, 0.5)  # A cell is known by its lowest corner. Most tables end in this one.
     trials: dict[Setting, tuple[Floats, Backfit]] = {}
@@ -87,7 +86,7 @@ def tune(
         trials = {corner: trials[corner] for corner in corners if corner in trials}
         untried = [corner for corner in corners if corner not in trials]
         trials.update(zip(untried, on_threads(attempt, untried), strict=True))
-        scores = [trials[corner][0] for corner in corners]
+        scores = np.array([trials[corner][0] for corner in corners])
 
         best = min(_INSIDE, key=loss_at)
         setting, least_loss = cell.moved(best), loss_at(best)
@@ -95,11 +94,7 @@ def tune(
         if loss_at(beyond) < least_loss - _GAIN_FOR_A_MOVE * abs(least_loss):
             cell = cell.moved((_STEPS_BEYOND.get(beyond[0], 0), _STEPS_BEYOND.get(beyond[1], 0)))
 
-    weights, units, curvatures = zip(*(trials[corner][1] for corner in corners), strict=True)
-    shares = _corner_shares(best)
-    nearest = shares.argmax()
-    mean_weights = _weighted_sum(shares * units / units[nearest], weights)
-    return setting, Backfit(mean_weights, units[nearest], curvatures[nearest])
+    return setting, _mean_fit(_corner_shares(best), [trials[corner][1] for corner in corners])
 
 
 def _corner_shares(place: Place) -> Floats:
@@ -108,6 +103,13 @@ def _corner_shares(place: Place) -> Floats:
     return np.outer([1 - along_penalty, along_penalty], [1 - along_blend, along_blend]).ravel()
 
 
-def _weighted_sum(shares: Floats, arrays: Sequence[Floats]) -> Floats:
-    parts = zip(shares.tolist(), arrays, strict=True)
-    return total(*(share * array for share, array in parts if share))
+def _mean_fit(shares: Floats, fits: Sequence[Backfit]) -> Backfit:
+    """Return the fits' weighted mean. They may be very large, and so are overwritten."""
+    mean = fits[int(shares.argmax())]
+    for share, fit in zip(shares.tolist(), fits, strict=True):
+        if share:
+            fit.weights[:] *= share * fit.unit / mean.unit
+    for share, fit in zip(shares, fits, strict=True):
+        if share and fit is not mean:
+            mean.weights[:] += fit.weights
+    return mean
