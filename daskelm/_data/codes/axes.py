@@ -128,8 +128,8 @@ class Identifiers(Axis):
         return self.values[np.argsort(self.codes)]
 
     def encode(self, values: Floats, out: Ints) -> None:
-        positions = np.searchsorted(self.values[:-1], values)
-        out[:] = np.where(self.values[positions] == values, self.codes[positions], 0)
+        find_bins(np.ascontiguousarray(values, float), self.values[:-1], 0, out)
+        out[:] = np.where(self.values.take(out) == values, self.codes.take(out), 0)
 
     def limited_to(self, n_codes: int) -> "Identifiers":
         return self.of(self.column, self.values_by_code[: n_codes - 1])

@@ -112,11 +112,16 @@ def find_texts(
     """
     positions = np.empty(len(hashes), np.int32)
     for i in range(len(hashes)):
-        text = _text(data, offsets, i)
         slot = np.int64(hashes[i] % u64(len(slots)))
-        while slots[slot] != EMPTY and not np.array_equal(
-            text, _text(known_data, known_offsets, slots[slot])
-        ):
+        start, length = offsets[i], offsets[i + 1] - offsets[i]
+        while slots[slot] != EMPTY:
+            known_start = known_offsets[slots[slot]]
+            if known_offsets[slots[slot] + 1] - known_start == length:
+                differences = 0
+                for j in range(length):
+                    differences |= data[start + j] ^ known_data[known_start + j]
+                if not differences:
+                    break
             slot = (slot + 1) % len(slots)
         positions[i] = slots[slot]
         if insert and positions[i] == EMPTY:
