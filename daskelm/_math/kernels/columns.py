@@ -139,13 +139,11 @@ def warp(columns: Floats, selected: Ints, parameters: Floats, out: Floats) -> No
     for j, position in enumerate(selected):
         median, gain, mean, deviation = parameters[j]
         column, warped = columns[position], out[j]
-        # asinh is slow. A one-hot column is either at its median or at its one other value, so
-        # remembering the results for those two spares nearly every call.
-        at_median = at_previous = -mean / deviation
-        previous = 0.0
+        # The first and the last loop are vectorised, and a logarithm is far quicker than asinh.
         for i in range(len(warped)):
-            centred = column[i] - median
-            if centred != 0 and centred != previous:
-                previous = centred
-                at_previous = (math.asinh(centred * gain) - mean) / deviation
-            warped[i] = at_previous if centred != 0 else at_median
+            size = abs((column[i] - median) * gain)
+            warped[i] = size + math.sqrt(size * size + 1)
+        for i in range(len(warped)):
+            warped[i] = math.log(warped[i]) if warped[i] != 1 else 0
+        for i in range(len(warped)):
+            warped[i] = (math.copysign(warped[i], column[i] - median) - mean) / deviation
