@@ -18,14 +18,17 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numba
+from llvmlite import ir
 from llvmlite.binding import get_host_cpu_name
 from numba import types
 from numba.core import event
+from numba.extending import intrinsic
 
 if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
     raise ImportError("daskelm needs numba's compiler, so unset NUMBA_DISABLE_JIT")
 
 FLOAT_TYPES = types.float64, types.float32
+PREFETCH_DISTANCE = 8  # turns of a loop, which take about as long as a read from the main memory
 _CPU_NAME = numba.config.CPU_NAME or get_host_cpu_name()  # type: ignore[attr-defined]
 _CACHE_DIR_LOCK = threading.Lock()
 _LOADERS: list[Callable] = []  # Each compiles or loads one `kernel`.
@@ -76,6 +79,27 @@ def inlined(function: Callable, reorder: bool = False) -> Callable:
     Keep it in the same file as those kernels: their cache would not notice a change in another.
     """
     return numba.njit(forceinline=True, **_options(reorder))(function)
+
+
+def _prefetch(_: Any, array: Any, index: Any) -> Any:
+    """In a kernel, start to bring the entry at this index of a contiguous array into the cache.
+
+    The index is a flat one. Nothing is read, and so it may lie outside the array.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        entries = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(entries, [arguments[1]]), ir.IntType(8).as_pointer())
+        # These say that it is for reading, will be used again, and is data and not code.
+        hints = [ir.IntType(32)(hint) for hint in (0, 2, 1)]
+        kind = ir.FunctionType(ir.VoidType(), [each.type for each in (address, *hints)])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(function, [address, *hints])
+
+    return types.void(array, types.int64), generate
+
+
+prefetch: Any = intrinsic(_prefetch)  # Kernels call it as ``prefetch(array, index)``.
 
 
 def _options(reorder: bool) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 from numba import boolean, float64, int32, int64, uint8, uint32, uint64
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import inlined, kernel, readonly
+from daskelm._math.kernels.compiling import PREFETCH_DISTANCE, inlined, kernel, prefetch, readonly
 
 EMPTY = -1  # an unused slot of a hash table, and so the position of a text that is not in it
 _RUN_VALUES = 256
@@ -111,8 +111,15 @@ def find_texts(
     it, fill it with `EMPTY` and then look up the known texts themselves with ``insert``.
     """
     positions = np.empty(len(hashes), np.int32)
-    for i in range(len(hashes)):
-        slot = np.int64(hashes[i] % u64(len(slots)))
+    first_slots = (hashes % u64(len(slots))).astype(np.int64)
+    for i, slot in enumerate(first_slots):
+        # A look-up reads a slot, then an offset, and then a text. In a large table each would wait
+        # for the memory, so they are fetched in that order for the look-ups that are to come.
+        if i + 2 * PREFETCH_DISTANCE < len(first_slots):
+            prefetch(slots, first_slots[i + 2 * PREFETCH_DISTANCE])
+            prefetch(known_offsets, slots[first_slots[i + PREFETCH_DISTANCE]])
+            soon = slots[first_slots[i + PREFETCH_DISTANCE // 2]]
+            prefetch(known_data, known_offsets[soon])
         start, length = offsets[i], offsets[i + 1] - offsets[i]
         while slots[slot] != EMPTY:
             known_start = known_offsets[slots[slot]]

@@ -19,9 +19,10 @@ import numpy as np
 from numba import float32, float64, uint32
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import inlined, kernel, readonly
+from daskelm._math.kernels.compiling import PREFETCH_DISTANCE, inlined, kernel, prefetch, readonly
 
 _LANES = 32  # So many regressions are solved side by side, which the compiler can vectorise.
+_FLOATS_PER_CACHE_LINE = 8
 _IN_2D = readonly(float64, 2)
 _IN_3D = readonly(float64, 3)
 _ENTRIES = readonly(float32, 3)
@@ -47,8 +48,12 @@ def accumulate(
     The inputs and their variances have shape (n_rows, n_outputs, width), and the targets and
     weights (n_rows, n_outputs).
     """
-    width = inputs.shape[2]
+    width, level_size = inputs.shape[2], sums.shape[1] * sums.shape[2]
     for i in range(len(levels)):
+        # The sums of many levels do not fit in the cache, and waiting for them would take longest.
+        coming = levels[min(i + PREFETCH_DISTANCE, len(levels) - 1)]
+        for at in range(0, level_size, _FLOATS_PER_CACHE_LINE):
+            prefetch(sums, coming * level_size + at)
         for k in range(inputs.shape[1]):
             level_sums = sums[levels[i], k]
             row_inputs = inputs[i, k]
