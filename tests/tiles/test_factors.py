@@ -276,3 +276,14 @@ def test_sizes_follow_the_rows_and_the_memory(monkeypatch):
     assert weights(2 * 10**9, 2**40) == 8 * weights(2 * 10**6, 2**40)
     assert weights(2 * 10**6, 2**29) < weights(2 * 10**6, 2**40) < weights(2 * 10**9, 2**33)
     assert 8 * 7 * weights(2 * 10**9, 2**33) < 2**32
+
+
+def test_sweeps_go_on_through_a_rise_of_the_loss_while_dimensions_drop_out(monkeypatch):
+    monkeypatch.undo()
+    rng = np.random.default_rng(6)
+    user, item = rng.integers(1200, size=24_000), rng.integers(120, size=24_000)
+    products = np.vecdot(rng.normal(size=(1200, 4))[user], rng.normal(size=(120, 4))[item])
+    target = products / 2 + 0.3 * rng.normal(size=24_000)
+    table = pd.DataFrame({"u": user, "i": item}).astype("category")
+    model = regressor().fit(table[:20_000], target[:20_000])
+    assert np.std(model.predict(table[20_000:]) - target[20_000:]) < 0.43

@@ -113,7 +113,9 @@ class FactorTuner:
                 best = latest
             gain_so_far = loss_without_factors - best.loss
             is_hopeless = best.loss - _FURTHER_GAINS * gain > loss_to_beat
-            if n_earlier_sweeps > 0 and (is_hopeless or gain <= _MIN_RELATIVE_GAIN * gain_so_far):
+            # While dimensions still drop out, the loss may rise for a sweep and then fall further.
+            has_settled = is_used.all() and gain <= _MIN_RELATIVE_GAIN * gain_so_far
+            if n_earlier_sweeps > 0 and (is_hopeless or has_settled):
                 break
         return best
 
