@@ -187,11 +187,16 @@ def warmed_up(
 
 
 def sweep(
-    state: FactorState, problem: FactorProblem, rows: FactorRows, noise: Floats
+    state: FactorState,
+    problem: FactorProblem,
+    rows: FactorRows,
+    noise: Floats,
+    relaxation: float = 1.0,
 ) -> FactorState:
     """Return the state after each axis has been solved once, and has had its prior estimated."""
     for axis in range(len(state.tables)):
-        state, _ = AxisStep(state, axis, problem, noise).solve(rows, state.prior(axis))
+        step = AxisStep(state, axis, problem, noise, relaxation=relaxation)
+        state, _ = step.solve(rows, state.prior(axis))
         prior_variances = _replaced(state.prior_variances, axis, _estimate_prior(state, axis))
         state = replace(state, prior_variances=prior_variances)
     return state
@@ -235,6 +240,8 @@ class AxisStep:
     is_warm_up
         Whether the vectors are still random or whitened, so that their products and their variances
         do not count.
+    relaxation
+        The factor on the step's length.
     """
 
     state: FactorState
@@ -242,6 +249,7 @@ class AxisStep:
     problem: FactorProblem
     noise: Floats
     is_warm_up: bool = False
+    relaxation: float = 1.0
 
     def solve(self, rows: FactorRows, prior: LevelPrior) -> tuple[FactorState, Floats]:
         """Return the state after the step, and the total weight of each level and output."""
@@ -318,7 +326,7 @@ class AxisStep:
         """Return these levels after the step, given their sums."""
         loss, unit, noise = self.problem.loss, self.problem.unit, self.noise[:, None]
         max_changes = (np.inf if loss.quadratic else _MAX_SCORE_CHANGE) / unit
-        step_size = _SOFTMAX_STEP_SIZE if loss.is_softmax(len(unit)) else 1.0
+        step_size = self.relaxation * (_SOFTMAX_STEP_SIZE if loss.is_softmax(len(unit)) else 1)
         entries = self.state.tables[self.axis][levels].astype(float)
         prior_means, prior_variances = prior.of_levels(levels)
         variances = np.empty_like(entries)

@@ -105,7 +105,9 @@ class FactorTuner:
         loss_without_factors = self.comparison.total_loss(self.validation.base)
         best = latest = self._validated(state)
         for n_earlier_sweeps in range(_MAX_SWEEPS):
-            state = sweep(latest.state, self.problem, self.rows, latest.noise)
+            is_relaxed = n_earlier_sweeps > 0 and state.links
+            relaxation = _relaxation(latest.noise) if is_relaxed else 1.0
+            state = sweep(latest.state, self.problem, self.rows, latest.noise, relaxation)
             is_used = _strengths(state) > _MIN_STRENGTH
             latest = self._validated(state if is_used.all() else state.with_dimensions(is_used))
             gain = best.loss - latest.loss
@@ -139,6 +141,15 @@ class FactorTuner:
         scale = float(_PRODUCT_SCALES[best])
         noise = self.problem.noise(rows, effects + scale * products)
         return FactorTrial(state, scale, scores[best], losses[best], noise)
+
+
+def _relaxation(noise: Floats) -> float:
+    """Return the factor on a sweep's steps, as in successive over-relaxation.
+
+    Amid much noise, the vectors of two axes grow towards each other only slowly, and longer steps
+    spare many passes. Where the factors leave little noise, a plain step is nearly exact already.
+    """
+    return 1 + min(float(noise.mean()), 1) ** 2 / 2
 
 
 def _strengths(state: FactorState) -> Floats:
