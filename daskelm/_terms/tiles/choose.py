@@ -36,7 +36,7 @@ _MAX_MONOTONE_AXES = 3  # A tiling drops further ones, since they all share the 
 _MAX_MONOTONE_BINS = 512
 _MIN_STEP_FUNCTIONS = 16  # The other axes are never hashed to fewer combinations.
 
-_MAX_ROUNDS = 48  # Each keeps an equal share of the tilings.
+_MAX_ROUNDS = 32  # Each keeps an equal share of the tilings.
 # So many candidates are tried for each tiling. The gain grows with about their logarithm, and the
 # time in proportion. Many outputs get fewer, to keep the look-ups of tiles to a few seconds.
 _MIN_CANDIDATES = 6
@@ -49,7 +49,7 @@ _TOTAL_LEARNING_RATE = 16  # This is the sum over the tilings. More would fit th
 _SHRINKAGES = 4 ** np.arange(6, dtype=np.float32)
 _PENALTY_FACTOR = 4  # This is only a start, from which validation tunes the penalties.
 # The search ends when so many rounds gain on average less than this share of what is left to gain.
-_PATIENCE = 4
+_PATIENCE = 3
 _WHOLE_TABLE_GAIN = 1e-3
 # If the sample is only part of the rows, smaller gains are real. The share then shrinks, to this.
 _MIN_RELATIVE_GAIN = 2e-4
