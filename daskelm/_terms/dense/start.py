@@ -202,14 +202,17 @@ def _calibrate(
 def _glm(rows: Block, layer: Layer, loss: Loss) -> Scorer:
     """Return the slopes of a GLM on the layer's linear columns, with a penalty of one row."""
     layer = replace(layer, neurons=(), warp=None)
-    Z, Y = layer(rows.X).with_ones().toarray(), np.asfortranarray(rows.y)
+    Z = next(layer.batches(rows.X, len(rows), spare=(0, 1))).padded
+    Z[:, -1] = 1
+    Y = np.asfortranarray(rows.y)
     constant = loss.best_constant(rows.base, Y, rows.weights)
     fixed = np.broadcast_to(constant if rows.base is None else constant + rows.base, Y.shape)
     curvatures = rows.weights * loss.curvature(fixed, Y).mean(axis=1)
     weights, penalty = rows.weights / curvatures.sum(), 1 / len(rows)
 
     # In these coordinates the first Hessian is the identity, so L-BFGS needs few steps.
-    hessian = Z.T @ (curvatures[:, None] / curvatures.sum() * Z) + penalty * np.eye(Z.shape[1])
+    scaled = np.sqrt(curvatures / curvatures.sum())[:, None] * Z
+    hessian = scaled.T @ scaled + penalty * np.eye(Z.shape[1])
     to_coef = np.linalg.inv(np.linalg.cholesky(hessian))
 
     def objective(point: Floats) -> tuple[float, Floats]:
