@@ -182,3 +182,13 @@ def test_floats_of_two_widths_meet_the_same_condition(cli):
     for row, dtype in enumerate([np.float32, np.float64]):
         pd.DataFrame({"row": [row], "rate": [dtype(0.1)], "y": 1}).to_parquet(f"t/{row}.parquet")
     assert rows_of("t", "rate = 0.1") == rows_of("t", "rate <= 0.1") == [0, 1]
+
+
+def test_an_update_takes_other_rows_of_files_that_store_their_partition(cli):
+    for year, part in TABLE[["year", "row", "y"]].groupby("year"):
+        Path(f"t/year={year}").mkdir(parents=True)
+        part.to_parquet(f"t/year={year}/part.parquet", index=False)
+    cli("train", "t", "--features", "row", "--neurons", 5, "--where", "year < 2023", "-o", "m.elm")
+    update = "train", "t", "--update", "m.elm", "-o", "m.elm", "--where", "year = 2023"
+    cli(*update)
+    cli(*update, fails="already seen")

@@ -35,7 +35,7 @@ def origin_of(source: DataSource, rows: Rows) -> Origin:
         identities = [_file_identity(file) for file in source.files]
         _warn_of_copies(source.files, identities)
     # Conditions on rows take other rows from the same file. Those on partitions do not.
-    partitioned = next(iter(source.partitions.values()))
+    partitioned = next(iter(source.partitions.values())).keys() - set(source.stored_columns)
     suffix = "".join(str(each) for each in source.where if each.column not in partitioned)
     digests = (hashlib.sha256((identity + suffix).encode()).digest() for identity in identities)
     marks = np.frombuffer(b"".join(digest[: _MARK_TYPE.itemsize] for digest in digests), _MARK_TYPE)
