@@ -89,9 +89,10 @@ def _prefetch(_: Any, array: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         entries = context.make_array(array)(context, builder, arguments[0]).data
-        address = builder.bitcast(builder.gep(entries, [arguments[1]]), ir.IntType(8).as_pointer())
+        address = builder.gep(entries, [arguments[1]])
+        address = builder.bitcast(address, context.get_value_type(types.voidptr))
         # These say that it is for reading, will be used again, and is data and not code.
-        hints = [ir.IntType(32)(hint) for hint in (0, 2, 1)]
+        hints = [context.get_constant(types.int32, hint) for hint in (0, 2, 1)]
         kind = ir.FunctionType(ir.VoidType(), [each.type for each in (address, *hints)])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
         builder.call(function, [address, *hints])
