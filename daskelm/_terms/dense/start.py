@@ -33,14 +33,18 @@ from daskelm._terms.dense.ridge.ridge import (
 )
 from daskelm._terms.dense.ridge.spectrum import Spectrum, decompose
 from daskelm._terms.dense.validation import left_out, leverage
-from daskelm._terms.dense.working_targets import MAX_TRIAL_INPUTS, TRIAL_ROWS, WorkingTargets
+from daskelm._terms.dense.working_targets import (
+    MAX_LEVERAGE,
+    MAX_TRIAL_INPUTS,
+    TRIAL_ROWS,
+    WorkingTargets,
+)
 from daskelm._terms.rows import MAX_VALIDATION_ROWS, RowsInMemory, TrainingRows, share_of
 from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, is_sure_gain
 
 _ROWS_PER_COLUMN = 250  # of H; the error is then within 0.2% of that from all rows
 # With this many rows per weight, training residuals are within a few per cent of held-out ones.
 AMPLE_ROWS_PER_WEIGHT = 20
-_MAX_LEVERAGE = 0.999  # Otherwise a row that the fit nearly interpolates would get a huge score.
 # Scores that vary less than this share of the targets are not scaled up, which would fit noise.
 _MIN_SPREAD = 0.05
 _MAX_GLM_STEPS = 30  # Only separable classes need more, and those gain nothing from a GLM.
@@ -273,5 +277,5 @@ class LeftOutScores:
             block = start.targets(block)
             alpha = start.penalty / self.spectrum.total_weight
             leverages = leverage(block, start.layer, self.spectrum, alpha)
-            scores = left_out(block.y, scores, leverages.clip(max=_MAX_LEVERAGE))
+            scores = left_out(block.y, scores, leverages.clip(max=MAX_LEVERAGE))
         return self.factor * scores + self.shift + (self.glm(block.X) if self.glm else 0)

@@ -22,6 +22,7 @@ from daskelm._terms.stage import n_curve_pieces
 
 TRIAL_ROWS = 10_000  # for the small fits that come before the real one
 MAX_TRIAL_INPUTS = 300  # With more linear columns, those would no longer be quick.
+MAX_LEVERAGE = 0.99  # Otherwise a row that a fit nearly interpolates would get a huge score.
 # These limit the layers of those in this file.
 _MAX_NEURONS = 300
 _MAX_LINEAR_COLUMNS = 500
@@ -80,7 +81,6 @@ class WorkingTargets:
 # Each round moves the pilot by up to a threshold, and shrinks the threshold as the fit improves.
 _PILOT_ROUNDS = 20
 _PILOT_ALPHAS = np.logspace(-6, 1, 8)
-_PILOT_MAX_LEVERAGE = 0.99
 # Real errors have long tails that a fit should follow, so this share lies within the threshold.
 _SHARE_WITHIN_THRESHOLD = 0.95
 _MAX_MEDIANS_IN_THRESHOLD = 8  # for tables in which more than the other 5% are outliers
@@ -109,7 +109,7 @@ class Pilot:
         components = H @ eigenvectors
         filters = 1 / (variances.clip(0)[:, None] + _PILOT_ALPHAS)
         leverages = shares[:, None] * (1 + components**2 @ filters)
-        leverages = leverages.clip(max=_PILOT_MAX_LEVERAGE)
+        leverages = leverages.clip(max=MAX_LEVERAGE)
 
         centre = _quantile(y[:, 0], 0.5, shares)
         scores = np.full(y.shape, centre)
