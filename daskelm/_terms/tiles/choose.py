@@ -47,7 +47,7 @@ _MIN_SCORES_FOR_THREADS = _LOOK_UPS_PER_TASK / 2  # A winner's steps take two lo
 _TOTAL_LEARNING_RATE = 16  # This is the sum over the tilings. More would fit the sample's noise.
 # Each candidate is tried with these ridge penalties on its tiles, in rows of average curvature.
 _SHRINKAGES = 4 ** np.arange(6, dtype=np.float32)
-_PENALTY_FACTOR = 4  # This is only a start, from which validation tunes the penalties.
+_PENALTY_FACTOR = 2  # This is only a start, from which validation tunes the penalties.
 # The search ends when so many rounds gain on average less than this share of what is left to gain.
 _PATIENCE = 3
 _WHOLE_TABLE_GAIN = 1e-3

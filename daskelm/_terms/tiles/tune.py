@@ -22,7 +22,7 @@ from daskelm._terms.tiles.tilings import Tilings
 
 # A cell spans this factor of the penalty, and half of the blend's range.
 _PENALTY_STEP = 4
-_MIN_PENALTY = 1 / 128  # With separable classes, a weaker one would always gain.
+_MIN_PENALTY = 1 / 64  # With separable classes, a weaker one would always gain.
 _GAIN_FOR_A_MOVE = 5e-4  # the relative fall of the validation loss that is worth one
 
 # A place is a pair of positions along the penalty and the blend. A cell runs from 0 to 1 in both.
@@ -77,7 +77,7 @@ def tune(
             return np.inf
         return comparison.total_loss(np.tensordot(_corner_shares(place), scores, 1))
 
-    cell = Setting(0.5, 0.5)  # A cell is known by its lowest corner. Most tables end in this one.
+    cell = Setting(1.0, 0.5)  # A cell is known by its lowest corner. Most tables end in this one.
     trials: dict[Setting, tuple[Floats, Backfit]] = {}
     visited = set()
     while cell not in visited:
