@@ -8,20 +8,19 @@ import pandas as pd
 
 from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.encoders import Text
+from daskelm._data.columns.levels import are_identifiers, warn_of_letter_case
+from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import draw_seed
 from daskelm._data.rows.rows import Rows
+from daskelm._data.scan.kinds import fit_category
 from daskelm._data.scan.sample import cell_fingerprints
 from daskelm._data.split.duplicates import MIN_LARGE_SHARE
 from daskelm._data.split.splitters import EvalSetSplit
 from daskelm._data.table import TrainingTable
 from daskelm._data.text.cells import Cells
+from daskelm._data.text.packed import as_arrow
 from daskelm._errors import OptionError, UserError
-from daskelm._fit.forecast.timing import (
-    Timing,
-    timed,
-    with_declared_series,
-    with_series_in_any_case,
-)
+from daskelm._fit.forecast.timing import Timing, timed
 from daskelm._fit.forecast.trends import with_trends
 from daskelm._fit.plan import Plan, make_plan, obstacle_to_sparse_terms
 from daskelm._fit.settings import Settings
@@ -29,6 +28,7 @@ from daskelm._fit.words import with_words
 from daskelm._math.losses.regression import Huber
 from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.ridge.hth_tsqr import MAX_SQUARE_WIDTH
+from daskelm._terms.series.index import groups_of, names_of
 
 
 def first_plan(
@@ -40,7 +40,7 @@ def first_plan(
     """
     _check_validation_options(rows, settings, frozen)
     _check_offset(rows, settings)
-    rows = with_declared_series(rows, settings)
+    rows = _with_declared_series(rows, settings)
     if settings.wants_sparse_terms:
         rows = rows.numbered()  # Samples go by position. This takes a pass if nothing has counted.
     table = TrainingTable.of(
@@ -81,7 +81,7 @@ def final_plan(
         n_indicators = table.scan.indicators_in_place_of_tiles
         table = replace(table, columns=table.scan.fit_columns(table.columns, True, n_indicators))
     _warn_of_leak(table)
-    table = _with_constraints(with_series_in_any_case(table, settings), settings)
+    table = _with_constraints(_with_series_in_any_case(table, settings), settings)
     if table.n_outputs > 1:
         if settings.constrained:
             raise OptionError("`monotonic_cst` needs one target, or two classes.")
@@ -207,3 +207,47 @@ def _check_monotone_series(timing: Timing, columns: Columns) -> None:
             "be monotone.",
             "Leave it out of `monotonic_cst`, or name other `series`.",
         )
+
+
+def _with_declared_series(rows: Rows, settings: Settings) -> Rows:
+    """Return rows whose series' names keep their spelling, so that "1.1" is not "1.10"."""
+    if not (settings.series_names and rows.names):
+        return rows
+    return rows.apply(_as_categories, settings.series_columns(Columns.of(rows, True)))
+
+
+def _with_series_in_any_case(table: TrainingTable, settings: Settings) -> TrainingTable:
+    """Return the scanned table in which "Tea" and "tea" name one series, though they are declared.
+
+    Case still counts in identifiers such as "S01", and if both spellings have rows at one time.
+    """
+    columns, scan = table.columns, table.scan
+    series = settings.series_columns(columns) or ()
+    if not (series and scan and scan.moments and scan.tallies):
+        return table
+
+    def n_cells(columns: Columns) -> int:
+        """Return how many distinct pairs of a series and a time the sample has."""
+        sample = columns.read(table.examples.block)
+        return int(groups_of(names_of(sample.X, series), sample.time).max()) + 1
+
+    for column in sorted(columns.categories.keys() & series):
+        tally, category = scan.tallies.items[column], columns.categories[column]
+        if not are_identifiers(tally.words):
+            row_weight, n_indicators = scan.moments.min_weight, category.n_common
+            any_case = fit_category(tally, row_weight, True, n_indicators, case_sensitive=False)
+            candidate = replace(columns, encoders=columns.encoders | {column: any_case})
+            if not any_case.merged or n_cells(candidate) == n_cells(columns):
+                columns, category = candidate, any_case
+        if isinstance(category.levels, tuple):
+            levels = as_arrow(category.levels)
+            warn_of_letter_case(columns.name(column), levels, levels)
+    return replace(table, columns=columns)
+
+
+def _as_categories(block: Block, series: tuple[int, ...]) -> Block:
+    if not isinstance(block.X, pd.DataFrame):
+        return block
+    names = block.X.iloc[:, list(series)]
+    texts = [label for label in names if pd.api.types.is_string_dtype(names[label].dtype)]
+    return replace(block, X=block.X.astype(dict.fromkeys(texts, "category")))

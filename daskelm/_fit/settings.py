@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.targets import Labelling
 from daskelm._errors import OptionError
 from daskelm._math.checks import is_real
@@ -141,6 +142,16 @@ class Settings:
     def labelling(self) -> Labelling | None:
         """What a classifier knows of its classes before it reads any rows."""
         return Labelling(self.class_weight, self.known_classes) if self.classify else None
+
+    def series_columns(self, columns: Columns) -> tuple[int, ...] | None:
+        """Return the positions of the columns that `series` names, or ``None`` if it is unset."""
+        if self.series_names is None:
+            return None
+        labels = columns.labels or tuple(map(str, range(columns.count)))
+        series = find_columns(tuple(map(str, self.series_names)), labels, "For `series`, X")
+        if len(set(series)) < len(series):
+            raise OptionError("`series` names a column twice.")
+        return tuple(series)
 
     @property
     def series_names(self) -> tuple[Any, ...] | None:

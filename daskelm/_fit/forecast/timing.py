@@ -3,26 +3,20 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 
 from daskelm._data.columns.calendar import DAY, MONTH, WEEK, forecast_cycles, supports_month_cycle
-from daskelm._data.columns.columns import Columns, find_columns
+from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.encoders import Time
-from daskelm._data.columns.levels import are_identifiers, warn_of_letter_case
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.rows import Rows
-from daskelm._data.scan.kinds import fit_category
 from daskelm._data.scan.scan import MIN_SAMPLE_ROWS
 from daskelm._data.split.splitters import ForwardSplit
 from daskelm._data.table import TrainingTable
-from daskelm._data.text.packed import as_arrow
-from daskelm._errors import OptionError
 from daskelm._fit.forecast.trends import is_autocorrelated, time_column, with_trends
 from daskelm._fit.settings import Settings
 from daskelm._math.arrays import FLOAT_BYTES, Floats
 from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.series.history import MAX_CELLS
-from daskelm._terms.series.index import Catalogue, find_series, groups_of, names_of, weekday_bits
+from daskelm._terms.series.index import Catalogue, find_series, weekday_bits
 from daskelm._terms.series.time_axis import TimeAxis
 
 _MAX_PANEL_ROWS = 400_000  # times the outputs
@@ -110,7 +104,7 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
     sample = sample[(window[0] <= sample.time) & (sample.time <= window[1])]
 
     n_rows = table.n_rows or len(sample)
-    series = _named_series(settings, columns)
+    series = settings.series_columns(columns)
     if series is None:
         series = find_series(sample, columns, n_rows)
     others = tuple(i for i in range(columns.count) if i != column and i not in series)
@@ -221,57 +215,3 @@ def _with_calendar(columns: Columns, column: int, span: float, spacing: float) -
     assert isinstance(time, Time)
     time = replace(time, cycles=forecast_cycles(time.cycles, span, spacing))
     return replace(columns, encoders=columns.encoders | {column: time})
-
-
-def _named_series(settings: Settings, columns: Columns) -> tuple[int, ...] | None:
-    if settings.series_names is None:
-        return None
-    labels = columns.labels or tuple(map(str, range(columns.count)))
-    series = find_columns(tuple(map(str, settings.series_names)), labels, "For `series`, X")
-    if len(set(series)) < len(series):
-        raise OptionError("`series` names a column twice.")
-    return tuple(series)
-
-
-def with_declared_series(rows: Rows, settings: Settings) -> Rows:
-    """Return rows whose series' names keep their spelling, so that "1.1" is not "1.10"."""
-    if not (settings.series_names and rows.names):
-        return rows
-    return rows.apply(_as_categories, _named_series(settings, Columns.of(rows, True)))
-
-
-def with_series_in_any_case(table: TrainingTable, settings: Settings) -> TrainingTable:
-    """Return the scanned table in which "Tea" and "tea" name one series, though they are declared.
-
-    Case still counts in identifiers such as "S01", and if both spellings have rows at one time.
-    """
-    columns, scan = table.columns, table.scan
-    series = _named_series(settings, columns) or ()
-    if not (series and scan and scan.moments and scan.tallies):
-        return table
-
-    def n_cells(columns: Columns) -> int:
-        """Return how many distinct pairs of a series and a time the sample has."""
-        sample = columns.read(table.examples.block)
-        return int(groups_of(names_of(sample.X, series), sample.time).max()) + 1
-
-    for column in sorted(columns.categories.keys() & series):
-        tally, category = scan.tallies.items[column], columns.categories[column]
-        if not are_identifiers(tally.words):
-            row_weight, n_indicators = scan.moments.min_weight, category.n_common
-            any_case = fit_category(tally, row_weight, True, n_indicators, case_sensitive=False)
-            candidate = replace(columns, encoders=columns.encoders | {column: any_case})
-            if not any_case.merged or n_cells(candidate) == n_cells(columns):
-                columns, category = candidate, any_case
-        if isinstance(category.levels, tuple):
-            levels = as_arrow(category.levels)
-            warn_of_letter_case(columns.name(column), levels, levels)
-    return replace(table, columns=columns)
-
-
-def _as_categories(block: Block, series: tuple[int, ...]) -> Block:
-    if not isinstance(block.X, pd.DataFrame):
-        return block
-    names = block.X.iloc[:, list(series)]
-    texts = [label for label in names if pd.api.types.is_string_dtype(names[label].dtype)]
-    return replace(block, X=block.X.astype(dict.fromkeys(texts, "category")))
