@@ -180,7 +180,7 @@ def test_a_backfit_is_the_same_by_parts_of_the_rows_and_on_any_threads(loss):
 
 
 @pytest.mark.parametrize("loss", ["squared_error", "log_loss"])
-@pytest.mark.parametrize(("first_penalty", "base_noise"), [(1, 0.3), (30, 3), (1000, 1)])
+@pytest.mark.parametrize(("first_penalty", "base_noise"), [(0.5, 0.3), (15, 3), (500, 1)])
 def test_tuning_by_interpolation_does_as_well_as_a_whole_grid(loss, first_penalty, base_noise):
     codes, tilings, A = example(0, 6000)
     rng, loss, zero = np.random.default_rng(0), make_loss(loss), np.zeros(1)
@@ -197,7 +197,7 @@ def test_tuning_by_interpolation_does_as_well_as_a_whole_grid(loss, first_penalt
         of_tiles = fit.unit * tilings.scores(validation.codes, fit.weights)
         return comparison.total_loss(blend.scores(validation) + of_tiles)
 
-    least = min(loss_of(2.0**k, share) for k in range(-7, 8) for share in np.linspace(0, 1, 5))
+    least = min(loss_of(2.0**k, share) for k in range(-6, 9) for share in np.linspace(0, 1, 5))
     setting, interpolated = tune(sample, comparison, tilings, penalties, zero, 0, on_threads)
     assert loss_of(*setting) < 1.01 * least
     assert loss_of(*setting, interpolated) < 1.01 * least
