@@ -72,3 +72,13 @@ def test_a_constant_target_and_several():
     np.testing.assert_allclose(ELMRegressor(5, loss="huber").fit(X, 0 * y + 7).predict(X), 7)
     with pytest.raises(ValueError, match="needs one target"):
         ELMRegressor(5, loss="huber").fit(X, np.c_[y, y])
+
+
+def test_tiles_find_a_weak_pattern_beside_a_strong_signal():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(12_000, 4))
+    truth = 100 * X[:, 0] + np.sign(np.sin(4 * X[:, 1]) * X[:, 2])
+    y = truth + 0.3 * rng.normal(size=12_000)
+    model = ELMRegressor(loss="huber", random_state=0).fit(X[:9000], y[:9000])
+    errors = np.abs(model.predict(X[9000:]) - truth[9000:])
+    assert np.median(errors) < 0.5  # The pattern's size is 1.

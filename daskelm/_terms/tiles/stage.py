@@ -15,6 +15,8 @@ from daskelm._data.records import record
 from daskelm._data.rows.progress import note
 from daskelm._data.rows.runtime import thread_pool
 from daskelm._math.arrays import Floats
+from daskelm._math.losses.base import Loss
+from daskelm._math.losses.regression import Huber
 from daskelm._terms.base import NewValues, SolverReport, Term
 from daskelm._terms.cost import Cost
 from daskelm._terms.stage import Addition, Blend, LossComparison, Stage, StageData, TableFacts
@@ -70,7 +72,7 @@ class TileStage(Stage):
             sample = coded.kept if sample_share == 1 else coded.kept[coded.draws <= sample_share]
             note(f"Choosing tilings on {len(sample):,} rows")
             chosen = choose_tilings(
-                Blend(_BLEND_FOR_CHOOSING, data.constant).coded(sample),
+                Blend(_blend_for_choosing(sample, rows.loss), data.constant).coded(sample),
                 rows.loss,
                 axes,
                 n_rows=table.n_rows,
@@ -123,6 +125,18 @@ class TileStage(Stage):
         tiles = Tiles((), no_tilings, no_weights, 1.0, posterior)
         tiles = growth.grown(tiles, new, skipped_columns={axis.column for axis in new.axes})
         return tiles if tiles.axes else None
+
+
+def _blend_for_choosing(sample: Coded, loss: Loss) -> float:
+    """Return the share of the earlier terms' score that the rows keep while tilings are chosen.
+
+    What they give up must lie within Huber's threshold. Otherwise most rows would count as
+    outliers, and a weak pattern beside a strong signal would go unseen.
+    """
+    if not isinstance(loss, Huber):
+        return _BLEND_FOR_CHOOSING
+    spread = float(np.std(sample.base - sample.offsets.sum(axis=0)))
+    return max(1 - loss.threshold / max(spread, loss.threshold), _BLEND_FOR_CHOOSING)
 
 
 def _early_stopping(
