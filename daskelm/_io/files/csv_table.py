@@ -226,7 +226,7 @@ class _CellStandardiser:
         self._with_decimals: set[str] = set()  # These columns have a sure decimal point, as in 1.5.
         self._with_whole_thousands: set[str] = set()  # In some batch, these had 5118 and no point.
         self._point_examples: dict[str, str] = {}  # A cell such as "5.118" for each column.
-        self._ambiguous_examples: dict[str, str] = {}  # The same, where its batch gave a doubt.
+        self._ambiguous_examples: dict[str, str] = {}  # Those that a batch alone puts in doubt.
 
     def rewrite(
         self, texts: pa.Array, name: str, role: Role, csv_file: CsvFile, has_words: bool = False

@@ -80,7 +80,8 @@ class DataSpec:
         if source.snapshot or all(map(source.may_match, source.paths)):
             return source
         # One file shows which columns are stored. It is a wanted one, if there is any.
-        file = File.at(source.file_system, max(source.paths, key=source.may_match))
+        path = next(filter(source.may_match, source.paths), source.paths[0])
+        file = File.at(source.file_system, path)
         if source.format == "csv":
             return replace(source, stored_columns=CsvFile.of(file, self.dialect).columns)
         return replace(source, stored_columns=open_parquet(source.name, [file]).columns)

@@ -295,7 +295,7 @@ def _assemble_block(
 ) -> Block:
     """Return the block that the flattened values of the named variables make.
 
-    ``integers`` are the variables that are stored as such, and must stay exact.
+    ``integers`` name the labels that are stored as 64-bit integers, which floats may round.
     """
     values = dict(zip(names, columns, strict=True))
     for name in integers:

@@ -139,7 +139,8 @@ def warp(columns: Floats, selected: Ints, parameters: Floats, out: Floats) -> No
     for j, position in enumerate(selected):
         median, gain, mean, deviation = parameters[j]
         column, warped = columns[position], out[j]
-        # The first and the last loop are vectorised, and a logarithm is far quicker than asinh.
+        # asinh(x) = sign(x) * log(|x| + sqrt(x**2 + 1)), which is far quicker to compute. The
+        # logarithm cannot be vectorised, so it gets a loop of its own, which skips x = 0.
         for i in range(len(warped)):
             size = abs((column[i] - median) * gain)
             warped[i] = size + math.sqrt(size * size + 1)

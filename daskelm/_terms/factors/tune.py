@@ -105,7 +105,7 @@ class FactorTuner:
         loss_without_factors = self.comparison.total_loss(self.validation.base)
         best = latest = self._validated(state)
         for n_earlier_sweeps in range(_MAX_SWEEPS):
-            is_relaxed = n_earlier_sweeps > 0 and state.links
+            is_relaxed = n_earlier_sweeps > 0 and bool(state.links)
             relaxation = _relaxation(latest.noise) if is_relaxed else 1.0
             state = sweep(latest.state, self.problem, self.rows, latest.noise, relaxation)
             is_used = _strengths(state) > _MIN_STRENGTH

@@ -225,8 +225,8 @@ def from_zero(
     """Return the weights and their unit, their posterior, and how the solver did.
 
     If all rows are in memory, the ``unseen_axes`` also learn weights for their unseen levels.
-    Only otherwise may there be a ``start``, from which passes go on. Unless the tilings are
-    monotone, they end early once ``is_improving(weights)`` is false.
+    Only otherwise may there be a ``start``, of weights and their unit, from which passes go on.
+    Unless the tilings are monotone, they end early once ``is_improving(weights)`` is false.
     """
     spool, kept, _ = coded
     report, n_passes = SolverReport("backfit"), budget.FIRST_PASSES

@@ -141,7 +141,8 @@ def is_loaded(variable: Any) -> bool:
         return False
     # An index is always in memory, and so is text that xarray took from pandas and not from a file.
     is_plain_text = variable.dtype.kind in "OU" and not variable.encoding
-    is_index = variable.name in (*variable.xindexes, *variable.dims)  # A bare dimension counts up.
+    # For a dimension without coordinates, xarray makes up an index from 0.
+    is_index = variable.name in (*variable.xindexes, *variable.dims)
     if variable.ndim == 0 or is_index or is_plain_text:
         return True
     # An empty slice of an array in memory is a view of that array. That of a file is a new array.

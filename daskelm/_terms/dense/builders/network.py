@@ -166,7 +166,8 @@ def train_network(
         output_weights=np.zeros((n_neurons, Y.shape[1])),
         intercept=np.zeros(Y.shape[1]),
     )
-    # Adam keeps moving averages of each gradient and of its square, and works on flat arrays.
+    # Adam keeps moving averages of each gradient and of its square. It moves one flat array of
+    # parameters in place, and the network's four arrays are views of that.
     parameters = np.concatenate(first, axis=None, dtype=np.float32)
     means, squares = np.zeros((2, len(parameters)), np.float32)
     starts = np.cumsum([array.size for array in first[:-1]])
