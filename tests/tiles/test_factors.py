@@ -76,14 +76,18 @@ def test_each_level_gets_its_ridge_regression():
     rng = np.random.default_rng(0)
     codes = np.arange(40, dtype=np.uint32) % 3
     inputs, input_variances = rng.random((2, 40, 1, 4), np.float32)
-    inputs[..., 0] = 1
+    inputs[..., 0], input_variances[..., 0] = 1, 0
     targets, weights = rng.random((2, 40, 1))
     ridge = 1 + rng.random((1, 4))
     sums = np.zeros((4, 1, kernels.n_sums(4)))
     table, short, variances = np.zeros((3, 4, 1, 4))
     mean = rng.normal(size=(1, 4)).astype(np.float32)
     prior = np.tile(ridge, (4, 1, 1)), np.tile(mean, (4, 1, 1))
-    kernels.accumulate(codes, inputs, input_variances, weights * targets, weights, sums)
+    table += rng.normal(size=table.shape)  # The solution does not depend on the start.
+    start = short[:] = table.copy()
+    gradients = weights * (np.vecdot(table[codes], inputs) - targets)
+    rows = np.arange(40, dtype=np.uint32)
+    kernels.accumulate(codes, inputs, input_variances, rows, True, gradients, weights, sums)
     kernels.solve(sums, *prior, np.array([np.inf]), 1.0, table, variances)
     kernels.solve(sums, *prior, np.array([0.01]), 1.0, short, variances)
     for level in range(4):  # of which the last has no rows
@@ -95,7 +99,7 @@ def test_each_level_gets_its_ridge_regression():
         expected = np.linalg.solve(gram + np.diag(w @ d), A.T @ (w * t) + ridge[0] * mean[0])
         np.testing.assert_allclose(table[level, 0], expected)
         np.testing.assert_allclose(variances[level, 0], np.linalg.inv(gram).diagonal())
-        assert w @ (A @ short[level, 0]) ** 2 == pytest.approx(0.01**2 * w.sum())
+        assert w @ (A @ (short - start)[level, 0]) ** 2 == pytest.approx(0.01**2 * w.sum())
 
 
 def test_pairs_that_were_never_seen_are_predicted_and_honestly_validated():

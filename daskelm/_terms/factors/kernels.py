@@ -7,16 +7,19 @@ level's is multiplied. Those vectors are estimates, so each input also has a var
 
 One regression's sums over its rows lie in a flat array, in this order:
 
-- the right-hand side, ``sum(weight * target * inputs)``, of length ``width``;
+- the right-hand side, ``sum(weight * residual * inputs)``, of length ``width``;
 - the lower triangle of the Gram matrix ``sum(weight * outer(inputs, inputs))``, row by row, whose
   first entry is the total weight;
 - ``sum(weight * input variances)``, of length ``width``.
+
+A row's weight is the curvature of its loss, and its weighted residual is minus the gradient. A
+*table* has one column's coefficients, with shape (n_levels, n_outputs, width).
 
 Throughout, ``i`` counts rows, ``j`` lanes, ``k`` outputs, and ``a``, ``b`` and ``c`` coefficients.
 """
 
 import numpy as np
-from numba import float32, float64, uint32
+from numba import boolean, float32, float64, uint32
 
 from daskelm._math.arrays import Floats, Ints
 from daskelm._math.kernels.compiling import PREFETCH_DISTANCE, inlined, kernel, prefetch, readonly
@@ -26,6 +29,8 @@ _FLOATS_PER_CACHE_LINE = 8
 _IN_2D = readonly(float64, 2)
 _IN_3D = readonly(float64, 3)
 _ENTRIES = readonly(float32, 3)
+_LEVELS = readonly(uint32)
+_OUT_2D = float64[:, ::1]
 _OUT_3D = float64[:, :, ::1]
 
 
@@ -34,38 +39,74 @@ def n_sums(width: int) -> int:
     return 2 * width + width * (width + 1) // 2
 
 
-@kernel((readonly(uint32), _ENTRIES, _ENTRIES, _IN_2D, _IN_2D, _OUT_3D))
+@inlined
+def _prefetch_level(table: Floats, levels: Ints, i: int) -> None:
+    """Start to fetch what a later row will need. Waiting for a large table would take longest."""
+    level_size = table.shape[1] * table.shape[2]
+    start = levels[min(i + PREFETCH_DISTANCE, len(levels) - 1)] * level_size
+    for at in range(0, level_size, _FLOATS_PER_CACHE_LINE):
+        prefetch(table, start + at)
+
+
+@kernel((_ENTRIES, _LEVELS, _OUT_2D))
+def add_effects(table: Floats, levels: Ints, scores: Floats) -> None:
+    """Add the effect of each row's level to ``scores``, of shape (n_rows, n_outputs)."""
+    for i, level in enumerate(levels):
+        for k in range(scores.shape[1]):
+            scores[i, k] += table[level, k, 0]
+
+
+@kernel((_ENTRIES, _LEVELS, _ENTRIES, _LEVELS, _OUT_2D))
+def add_products(
+    table: Floats, levels: Ints, other_table: Floats, other_levels: Ints, scores: Floats
+) -> None:
+    """Add the dot product of each row's two vectors to ``scores``."""
+    for i in range(len(levels)):
+        _prefetch_level(table, levels, i)
+        _prefetch_level(other_table, other_levels, i)
+        for k in range(scores.shape[1]):
+            product = 0.0
+            for a in range(1, table.shape[2]):
+                product += float64(table[levels[i], k, a]) * other_table[other_levels[i], k, a]
+            scores[i, k] += product
+
+
+@kernel((_LEVELS, _ENTRIES, _ENTRIES, _LEVELS, boolean, _IN_2D, _IN_2D, _OUT_3D))
 def accumulate(
     levels: Ints,
-    inputs: Floats,
+    input_table: Floats,
     input_variances: Floats,
-    weighted_targets: Floats,
-    weights: Floats,
+    input_levels: Ints,
+    with_variances: bool,
+    gradients: Floats,
+    curvatures: Floats,
     sums: Floats,
 ) -> None:
     """Add each row to the ``sums`` of its level, which have shape (n_levels, n_outputs, n_sums).
 
-    The inputs and their variances have shape (n_rows, n_outputs, width), and the targets and
-    weights (n_rows, n_outputs).
+    Row ``i`` has the vector of ``input_table[input_levels[i]]`` as its inputs. The derivatives have
+    shape (n_rows, n_outputs).
     """
-    width, level_size = inputs.shape[2], sums.shape[1] * sums.shape[2]
-    for i in range(len(levels)):
-        # The sums of many levels do not fit in the cache, and waiting for them would take longest.
-        coming = levels[min(i + PREFETCH_DISTANCE, len(levels) - 1)]
-        for at in range(0, level_size, _FLOATS_PER_CACHE_LINE):
-            prefetch(sums, coming * level_size + at)
-        for k in range(inputs.shape[1]):
-            level_sums = sums[levels[i], k]
-            row_inputs = inputs[i, k]
-            gram_row_start = width
-            for a in range(width):
-                level_sums[a] += weighted_targets[i, k] * row_inputs[a]
-                weighted_input = weights[i, k] * row_inputs[a]
-                gram_row = level_sums[gram_row_start:]
-                for b in range(a + 1):
-                    gram_row[b] += weighted_input * row_inputs[b]
-                level_sums[len(level_sums) - width + a] += weights[i, k] * input_variances[i, k, a]
-                gram_row_start += a + 1
+    width = input_table.shape[2]
+    inputs = np.ones(width)
+    for i, input_level in enumerate(input_levels):
+        _prefetch_level(sums, levels, i)
+        _prefetch_level(input_table, input_levels, i)
+        if with_variances:
+            _prefetch_level(input_variances, input_levels, i)
+        for k in range(sums.shape[1]):
+            level_sums, weight = sums[levels[i], k], curvatures[i, k]
+            for a in range(1, width):
+                inputs[a] = input_table[input_level, k, a]
+            at = uint32(width)  # An unsigned index spares a test for a negative one.
+            for a in range(uint32(width)):
+                level_sums[a] -= gradients[i, k] * inputs[a]
+                weighted_input = weight * inputs[a]
+                for b in range(a + uint32(1)):
+                    level_sums[at + b] += weighted_input * inputs[b]
+                at += a + uint32(1)
+            for a in range(1, width if with_variances else 0):
+                level_sums[at + a] += weight * input_variances[input_level, k, a]
 
 
 @inlined
@@ -129,8 +170,10 @@ def solve(
                     lanes[at, j] = sums[level, k, at]
                 for a in range(width):
                     precisions[a, j] = prior_precisions[level, k, a]
-                    right_side[a, j] += precisions[a, j] * prior_means[level, k, a]
-                    steps[a, j] = -coefficients[level, k, a]
+                    coefficient = coefficients[level, k, a]
+                    right_side[a, j] += precisions[a, j] * (prior_means[level, k, a] - coefficient)
+                    right_side[a, j] -= input_variances[a, j] * coefficient
+                    steps[a, j] = 0.0
 
             # The variances are the diagonal of ``inverse.T @ inverse``.
             _inverse_cholesky(gram, precisions, lower, inverse)
@@ -141,7 +184,7 @@ def solve(
                         variance += inverse[a, b, j] ** 2
                     variances[level, k, b] = variance
 
-            # The solution is ``inverse.T @ inverse @ right_side``.
+            # The step is ``inverse.T @ inverse @ right_side``.
             _inverse_cholesky(gram, precisions + input_variances, lower, inverse)
             for a in range(width):
                 half_solved[:] = 0.0

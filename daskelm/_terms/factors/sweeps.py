@@ -27,7 +27,7 @@ from daskelm._terms.factors import kernels
 from daskelm._terms.factors.rows import FactorRows
 
 MAX_SUMS_BYTES = 2**27  # This limits one task's sums. An axis with more levels takes more passes.
-_BATCH_ROWS = 8192  # The vectors of so many rows stay in the cache,
+_BATCH_SCORES = 2**15  # The temporaries for so many stay in the cache,
 _BATCH_LEVELS = 1024  # and so do the sums of so many levels.
 WARM_SWEEPS = 3  # So many turn random vectors towards the strongest patterns.
 _INITIAL_VARIANCE = 0.1  # This is the prior variance of any entry, relative to the rows' noise.
@@ -52,23 +52,10 @@ def effects_and_products(
     ``codes`` has each row's level on each axis, with shape (n_axes, n_rows).
     """
     effects, products = np.zeros((2, codes.shape[1], tables[0].shape[1]))
-    for batch in spans(codes.shape[1], _BATCH_ROWS):
-        effects[batch], products[batch] = _sum_entries(_entries(tables, codes[:, batch]), links)
-    return effects, products
-
-
-def _entries(tables: Sequence[Floats], codes: Ints) -> list[Floats]:
-    """Return for each axis the entries of the rows' levels, of shape (n_rows, n_outputs, width)."""
-    return [table.take(levels, axis=0) for table, levels in zip(tables, codes, strict=True)]
-
-
-def _sum_entries(entries: Sequence[Floats], links: Sequence[Link]) -> tuple[Floats, Floats]:
-    """Return the rows' summed effects, and their summed dot products."""
-    effects, products = np.zeros((2, *entries[0].shape[:2]))
-    for axis_entries in entries:
-        effects += axis_entries[..., 0]
     for a, b in links:
-        products += np.einsum("ijk,ijk->ij", entries[a][..., 1:], entries[b][..., 1:], dtype=float)
+        kernels.add_products(tables[a], codes[a], tables[b], codes[b], products)
+    for table, levels in zip(tables, codes, strict=True):
+        kernels.add_effects(table, levels, effects)
     return effects, products
 
 
@@ -292,35 +279,34 @@ class AxisStep:
         return sums[..., self.state.tables[self.axis].shape[2]].copy()
 
     def add_rows(self, sums: Floats, places: Ints, piece: Coded) -> None:
-        """Add each row of the piece to the ``sums`` at its place, which stands for its level.
+        """Add each row of the piece to the ``sums`` at its place, which stands for its level."""
+        state = self.state
+        links = () if self.is_warm_up else state.links
+        for batch in spans(len(piece), max(_BATCH_SCORES // len(piece.Y), 1)):
+            rows = piece.run(batch)
+            effects, products = effects_and_products(state.tables, links, rows.codes)
+            derivatives = map(
+                np.ascontiguousarray, self.problem.derivatives(rows, effects + products)
+            )
+            inputs = self._inputs(rows.codes)
+            kernels.accumulate(places[batch], *inputs, not self.is_warm_up, *derivatives, sums)
 
-        A row's target is the axis's part of its score after a Newton step.
+    def _inputs(self, codes: Ints) -> tuple[Floats, Floats, Ints]:
+        """Return a table of the rows' inputs, one of their variances, and each row's place there.
+
+        The inputs are the sum of the vectors with which the axis's own are multiplied.
         """
         state, axis = self.state, self.axis
         partners = [b if a == axis else a for a, b in state.links if axis in (a, b)]
-        other_links = [] if self.is_warm_up else [link for link in state.links if axis not in link]
-        for batch in spans(len(piece), _BATCH_ROWS):
-            rows = piece.run(batch)
-            entries = _entries(state.tables, rows.codes)
-            effects, other_products = _sum_entries(entries, other_links)
-            inputs, input_variances = np.zeros((2, *entries[axis].shape), np.float32)
-            for partner in partners:
-                inputs += entries[partner]
-                if not self.is_warm_up:
-                    input_variances += state.variances[partner].take(rows.codes[partner], axis=0)
-            inputs[..., 0] = 1
-            input_variances[..., 0] = 0
-            axis_scores = np.einsum("ijk,ijk->ij", entries[axis], inputs)
-            scores = effects + other_products + axis_scores - entries[axis][..., 0]
-            gradients, curvatures = self.problem.derivatives(rows, scores)
-            kernels.accumulate(
-                places[batch],
-                inputs,
-                input_variances,
-                np.ascontiguousarray(curvatures * axis_scores - gradients),
-                np.ascontiguousarray(curvatures),
-                sums,
-            )
+        if len(partners) == 1:  # This is usual, and needs no copy.
+            (partner,) = partners
+            return state.tables[partner], state.variances[partner], codes[partner]
+        n_rows = codes.shape[1]
+        inputs, variances = np.zeros((2, n_rows, *state.tables[axis].shape[1:]), np.float32)
+        for partner in partners:
+            inputs += state.tables[partner].take(codes[partner], axis=0)
+            variances += state.variances[partner].take(codes[partner], axis=0)
+        return inputs, variances, np.arange(n_rows, dtype=np.uint32)
 
     def solved(self, levels: Ints, sums: Floats, prior: LevelPrior) -> SolvedLevels:
         """Return these levels after the step, given their sums."""
@@ -376,7 +362,7 @@ def _solve_pieces(
 
 def _whiten(vectors: Floats, weights: Floats) -> None:
     """Make the dimensions of weighted vectors uncorrelated and of the initial size, in place."""
-    batches = list(spans(len(vectors), _BATCH_ROWS))  # They spare copies of a large table.
+    batches = list(spans(len(vectors), _BATCH_SCORES))  # They spare copies of a large table.
     grams = [vectors[batch].T @ (vectors[batch] * weights[batch, None]) for batch in batches]
     gram = np.sum(grams, axis=0) / (weights.sum() or 1)
     gram += (_WHITENING_JITTER * gram.trace() or 1) * np.eye(len(gram))
