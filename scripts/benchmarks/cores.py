@@ -91,21 +91,22 @@ def traced() -> Iterator[list[Region]]:
         future.set_result(function(*arguments))
         return future
 
-    def map_in_turn(_: Any, function: Callable, *iterables: Iterable) -> Iterator:
+    def map_in_turn(pool: Any, n_workers: int, function: Callable, items: Iterable) -> list:
         begin_region()
         results = []
-        for key, arguments in enumerate(zip(*iterables, strict=False)):
+        for key, item in enumerate(items):
             begin_task()
-            results.append(function(*arguments))
+            results.append(function(item))
             end_task(key)
-        return iter(results)
+        return results
 
     def after_task(key: Hashable, result: Any, graph: Any, state: dict, worker: Any) -> None:
         end_task(key, state["dependencies"][key])
 
     # The fit cuts its work as for many threads, while Dask gives its pool one task at a time.
     with (
-        patch.multiple(ThreadPoolExecutor, submit=submit, map=map_in_turn),
+        patch.object(ThreadPoolExecutor, "submit", submit),
+        patch("daskelm._data.rows.runtime.map_with_pool", map_in_turn),
         dask.config.set(num_workers=_THREADS, pool=ThreadPoolExecutor(1)),
         Callback(start=begin_region, pretask=begin_task, posttask=after_task),
         threadpool_limits(1),

@@ -227,3 +227,21 @@ def test_an_interrupt_does_not_wait_for_ever_for_a_stuck_thread(monkeypatch):
         raise KeyboardInterrupt
     assert not stuck.done()
     release.set()
+
+
+@pytest.mark.parametrize("n_threads", [1, 2, 5])
+def test_nested_maps_on_one_pool_keep_their_order_and_raise_the_first_error(n_threads):
+    started = []
+
+    def failing(item):
+        started.append(item)
+        time.sleep(0.05 if item == 3 else 0.001)  # A later item fails sooner.
+        if item >= 3:
+            raise ValueError(item)
+
+    with dask.config.set(num_workers=n_threads), runtime.thread_pool() as threads:
+        table = threads(lambda a: threads(lambda b: a * b, range(7)), range(9))
+        assert table == np.outer(range(9), range(7)).tolist()
+        with pytest.raises(ValueError, match=r"^3$"):
+            threads(failing, range(1000))
+    assert len(started) < 100

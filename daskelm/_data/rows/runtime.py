@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
+from itertools import count
 from typing import Any
 
 import dask
@@ -130,21 +131,45 @@ def on_threads(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any
     n_workers = min(local_threads(), len(items))
     if n_workers < 2:
         return list(map(function, items))
-    with _sharing_cores(n_workers), executor(n_workers) as pool:
-        return list(pool.map(function, items))
+    with _sharing_cores(n_workers), executor(n_workers - 1) as pool:
+        return map_with_pool(pool, n_workers, function, items)
 
 
 @contextmanager
 def thread_pool() -> Iterator[Map]:
     """Yield a function like `on_threads` that keeps its threads, for a loop of many short tasks."""
     n_workers = local_threads()
-
-    def on_pool(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        mapping = map if min(n_workers, len(items)) < 2 else pool.map
-        return list(mapping(function, items))
-
     with one_core(), executor(n_workers) as pool:
-        yield on_pool
+        yield partial(map_with_pool, pool, n_workers)
+
+
+def map_with_pool(
+    pool: ThreadPoolExecutor, n_workers: int, function: Callable[[Any], Any], items: Sequence[Any]
+) -> list[Any]:
+    """Return ``function`` of each item, or raise the error of the first item that fails.
+
+    This thread and up to ``n_workers - 1`` of the pool's each take the next item until none is
+    left. ``pool.map`` would wake this thread for every result, which slows short tasks by a tenth.
+    """
+    results: list[Any] = [None] * len(items)
+    errors: dict[int, BaseException] = {}
+    indices = count()
+
+    def work() -> None:
+        while not errors and (index := next(indices)) < len(items):
+            try:
+                results[index] = function(items[index])
+            except BaseException as error:
+                errors[index] = error
+
+    helpers = [pool.submit(work) for _ in range(min(n_workers, len(items)) - 1)]
+    work()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+    if errors:
+        raise errors[min(errors)]
+    return results
 
 
 def one_core() -> AbstractContextManager:
