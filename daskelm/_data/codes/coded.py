@@ -57,7 +57,9 @@ class Coded:
         return Coded(*(np.compress(rows, array, axis=-1) for array in vars(self).values()))
 
     def sorted_by(self, keys: Ints) -> "Coded":
-        order = np.argsort(keys, kind="stable")
+        """Return the rows in the order of their keys, and in their own order where those tie."""
+        # Sorting distinct numbers is several times as quick as a stable argsort.
+        order = np.sort(keys.astype(np.int64) * len(self) + np.arange(len(self))) % len(self)
         return Coded(*(array.take(order, axis=-1) for array in vars(self).values()))
 
     def run(self, rows: slice) -> "Coded":
