@@ -44,6 +44,8 @@ def sample_share(n_rows: float, n_axes: int, n_outputs: int) -> float:
 def kept_share(n_rows: float, n_axes: int, n_outputs: int) -> float:
     """Return the share of the coded rows that the client keeps in memory for backfitting."""
     share = rows.share_of(_KEPT_BYTES // coded_row_bytes(n_axes, n_outputs), n_rows)
+    if share < 1:  # Passes must follow anyway, and end within 0.2% from a start on half as many.
+        share /= 2
     return max(share, sample_share(n_rows, n_axes, n_outputs))
 
 
