@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from daskelm._math.onnx_graph import Value
     from daskelm._terms.rows import TrainingRows
 
+BATCH_SCORES = 2**15  # The temporaries of `weighted_derivatives` for so many stay in the cache.
+
 
 @dataclass(frozen=True)
 class Prior:

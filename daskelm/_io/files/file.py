@@ -36,8 +36,9 @@ from daskelm._errors import UserError
 
 # This hides a request's latency, and is no great loss if only a header is wanted.
 _READ_AHEAD_BYTES = 2**23
+# Hashing whole files would take as long as a pass over the data, so pieces of this size are hashed.
 # So much at either end of a file holds a CSV header, or a Parquet footer with its statistics.
-_DIGESTED_BYTES = 2**16
+DIGESTED_BYTES = 2**16
 
 
 @contextmanager
@@ -249,6 +250,6 @@ def _digest_of_ends(file: File) -> str:
     if not file.is_local:
         return ""
     with file.open() as reader:
-        head = reader.read(_DIGESTED_BYTES)
-        reader.seek(max(reader.seek(0, os.SEEK_END) - _DIGESTED_BYTES, 0))
+        head = reader.read(DIGESTED_BYTES)
+        reader.seek(max(reader.seek(0, os.SEEK_END) - DIGESTED_BYTES, 0))
         return digest(head, reader.read())

@@ -16,13 +16,12 @@ import numpy as np
 
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
-from daskelm._io.files.file import File
+from daskelm._io.files.file import DIGESTED_BYTES, File
 from daskelm._io.files.listing import DataSource
 from daskelm._math.arrays import Ints
 from daskelm._model.provenance import Origin, Provenance
 
 _MARK_TYPE = np.dtype("<i8")
-_SAMPLE_BYTES = 2**16  # Hashing whole files would take as long as a pass over the data.
 # This matches a user and a password, even one with an unescaped slash, or a token alone.
 _CREDENTIALS = re.compile(r"(?<=://)([^/@:]*:(?!\d+/)[^@]*@([^/?#]*@)?|[^/?#]*@)")
 
@@ -52,7 +51,7 @@ def _warn_of_copies(files: Sequence[File], identities: list[str]) -> None:
     first_files: dict[str, File] = {}
     for file, identity in zip(files, identities, strict=True):
         first = first_files.setdefault(identity, file)
-        if first is not file and int(file.stamp.split()[0]) > _SAMPLE_BYTES:
+        if first is not file and int(file.stamp.split()[0]) > DIGESTED_BYTES:
             warnings.warn(
                 f"{file.path} is a copy of {first.path}, so its rows count twice.", stacklevel=2
             )
@@ -94,7 +93,7 @@ def _file_identity(file: File) -> str:
     digest = hashlib.sha256(repr(partitions).encode())
     with file.open() as reader:
         size = reader.seek(0, os.SEEK_END)
-        for start in (0, size // 2, max(size - _SAMPLE_BYTES, 0)):
+        for start in (0, size // 2, max(size - DIGESTED_BYTES, 0)):
             reader.seek(start)
-            digest.update(reader.read(_SAMPLE_BYTES))
+            digest.update(reader.read(DIGESTED_BYTES))
     return f"{size} {digest.hexdigest()}"

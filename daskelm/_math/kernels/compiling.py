@@ -28,6 +28,7 @@ if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
     raise ImportError("daskelm needs numba's compiler, so unset NUMBA_DISABLE_JIT")
 
 FLOAT_TYPES = types.float64, types.float32
+RUN_ROWS = 256  # Several short loops over so many values find them in the first-level cache.
 PREFETCH_DISTANCE = 8  # turns of a loop, which take about as long as a read from the main memory
 _CPU_NAME = numba.config.CPU_NAME or get_host_cpu_name()  # type: ignore[attr-defined]
 _CACHE_DIR_LOCK = threading.Lock()

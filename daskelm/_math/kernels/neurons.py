@@ -19,13 +19,19 @@ from numba import float64, int64, uint32
 from numba.extending import overload
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import FLOAT_TYPES, INLINE_OPTIONS, inlined, kernel, readonly
+from daskelm._math.kernels.compiling import (
+    FLOAT_TYPES,
+    INLINE_OPTIONS,
+    RUN_ROWS,
+    inlined,
+    kernel,
+    readonly,
+)
 
 # The kernels take an activation by its position here. "fourier" is the cosine, and "rbf" is the
 # exponential, to which the caller gives minus a squared distance.
 ACTIVATIONS = "sigmoid", "tanh", "relu", "fourier", "rbf"
 _SIGMOID, _TANH, _RELU, _FOURIER, _RBF = range(len(ACTIVATIONS))
-_RUN_ROWS = 256
 # Beyond this, products of two outputs would be denormal in float32, which stalls the processor.
 _MAX_EXPONENT = 40.0
 
@@ -141,11 +147,11 @@ def activate(bias: Floats, activation: int, centre: Floats, out: Floats) -> None
 
     ``out`` has shape (n_neurons, n_rows), and ``bias`` and ``centre`` have shape (n_neurons,).
     """
-    z = np.empty(_RUN_ROWS, out.dtype)
+    z = np.empty(RUN_ROWS, out.dtype)
     for neuron in range(len(out)):
         neuron_bias = bias[neuron]
-        for start in range(0, out.shape[1], _RUN_ROWS):
-            run = out[neuron, start : start + _RUN_ROWS]
+        for start in range(0, out.shape[1], RUN_ROWS):
+            run = out[neuron, start : start + RUN_ROWS]
             for i in range(len(run)):
                 z[i] = run[i] + neuron_bias
             _activate_run(z, activation, centre[neuron], run)
@@ -198,10 +204,10 @@ def sparse_neurons(
         outputs -= centre
         return
 
-    z = np.empty(_RUN_ROWS, out.dtype)
-    further_plane = np.empty(_RUN_ROWS, out.dtype)
-    for start in range(0, n_rows, _RUN_ROWS):
-        run_rows = min(_RUN_ROWS, n_rows - start)
+    z = np.empty(RUN_ROWS, out.dtype)
+    further_plane = np.empty(RUN_ROWS, out.dtype)
+    for start in range(0, n_rows, RUN_ROWS):
+        run_rows = min(RUN_ROWS, n_rows - start)
         for neuron in range(n_neurons):
             for plane in range(neuron, len(bias), n_neurons):
                 values = z if plane == neuron else further_plane

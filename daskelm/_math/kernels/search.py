@@ -8,10 +8,16 @@ import numpy as np
 from numba import boolean, float64, int32, int64, uint8, uint32, uint64
 
 from daskelm._math.arrays import Floats, Ints
-from daskelm._math.kernels.compiling import PREFETCH_DISTANCE, inlined, kernel, prefetch, readonly
+from daskelm._math.kernels.compiling import (
+    PREFETCH_DISTANCE,
+    RUN_ROWS,
+    inlined,
+    kernel,
+    prefetch,
+    readonly,
+)
 
 EMPTY = -1  # an unused slot of a hash table, and so the position of a text that is not in it
-_RUN_VALUES = 256
 _TEXTS = readonly(uint8), readonly(int32)  # the types of ``data`` and ``offsets``
 _WORD_BYTES = np.dtype(np.uint64).itemsize
 # SipHash's specification gives its initial state as these bytes.
@@ -26,9 +32,9 @@ def find_bins(values: Floats, edges: Floats, missing_bin: int, out: Ints) -> Non
     This binary search has no branch to mispredict. A whole run of values takes each of its steps
     together, so that the processor need not wait for one value's previous step.
     """
-    for start in range(0, len(values), _RUN_VALUES):
-        run = values[start : start + _RUN_VALUES]
-        bins = out[start : start + _RUN_VALUES]
+    for start in range(0, len(values), RUN_ROWS):
+        run = values[start : start + RUN_ROWS]
+        bins = out[start : start + RUN_ROWS]
         bins[:] = 0
         n_candidates = len(edges)
         while n_candidates > 1:

@@ -22,13 +22,12 @@ from daskelm._data.rows.block import Parts
 from daskelm._data.rows.runtime import on_threads
 from daskelm._math.arrays import Bools, Floats, Ints, spans
 from daskelm._math.losses.base import Loss
-from daskelm._terms.base import weighted_derivatives
+from daskelm._terms.base import BATCH_SCORES, weighted_derivatives
 from daskelm._terms.factors import kernels
 from daskelm._terms.factors.rows import FactorRows
 
 MAX_SUMS_BYTES = 2**27  # This limits one task's sums. An axis with more levels takes more passes.
-_BATCH_SCORES = 2**15  # The temporaries for so many stay in the cache,
-_BATCH_LEVELS = 1024  # and so do the sums of so many levels.
+_BATCH_LEVELS = 1024  # The sums of so many stay in the cache.
 WARM_SWEEPS = 3  # So many turn random vectors towards the strongest patterns.
 _INITIAL_VARIANCE = 0.1  # This is the prior variance of any entry, relative to the rows' noise.
 # These limits keep the regressions well posed.
@@ -282,7 +281,7 @@ class AxisStep:
         """Add each row of the piece to the ``sums`` at its place, which stands for its level."""
         state = self.state
         links = () if self.is_warm_up else state.links
-        for batch in spans(len(piece), max(_BATCH_SCORES // len(piece.Y), 1)):
+        for batch in spans(len(piece), max(BATCH_SCORES // len(piece.Y), 1)):
             rows = piece.run(batch)
             effects, products = effects_and_products(state.tables, links, rows.codes)
             derivatives = map(
@@ -362,7 +361,7 @@ def _solve_pieces(
 
 def _whiten(vectors: Floats, weights: Floats) -> None:
     """Make the dimensions of weighted vectors uncorrelated and of the initial size, in place."""
-    batches = list(spans(len(vectors), _BATCH_SCORES))  # They spare copies of a large table.
+    batches = list(spans(len(vectors), BATCH_SCORES))  # They spare copies of a large table.
     grams = [vectors[batch].T @ (vectors[batch] * weights[batch, None]) for batch in batches]
     gram = np.sum(grams, axis=0) / (weights.sum() or 1)
     gram += (_WHITENING_JITTER * gram.trace() or 1) * np.eye(len(gram))

@@ -20,7 +20,7 @@ from daskelm._data.codes.coded import Coded
 from daskelm._data.rows.runtime import Map, local_threads
 from daskelm._math.arrays import Floats, Ints, spans
 from daskelm._math.losses.base import Loss
-from daskelm._terms.base import weighted_derivatives
+from daskelm._terms.base import BATCH_SCORES, weighted_derivatives
 from daskelm._terms.tiles import kernels
 from daskelm._terms.tiles.tilings import Tilings
 
@@ -33,7 +33,6 @@ _MIN_STEPS = 80  # Fewer do not finish the job, so fewer tilings get several swe
 # A monotone tiling cannot take back what another overdid, so each must be visited so many times.
 _MONOTONE_SWEEPS = 3
 _TILINGS_PER_APPROXIMATION = 32  # After so many, a loss that is not quadratic is expanded anew.
-_BATCH_SCORES = 2**15  # The float64 temporaries of so many stay in the cache.
 # Threads share the rows of a long table in parts, each of which has its own sums for all tiles. The
 # parts do not depend on the threads, and so neither does the rounding.
 _MIN_PART_ROWS = 2**17
@@ -54,7 +53,7 @@ class ScaledDerivatives:
 
     def __init__(self, rows: Coded, loss: Loss, threads: Map) -> None:
         self._rows, self._loss, self._threads = rows, loss, threads
-        self._batches = list(spans(len(rows), _BATCH_SCORES // len(rows.Y)))
+        self._batches = list(spans(len(rows), BATCH_SCORES // len(rows.Y)))
         self.changes = np.zeros(rows.Y.shape, np.float32)
         self.score_unit = 1.0
 
