@@ -98,13 +98,13 @@ def accumulate(
             level_sums, weight = sums[levels[i], k], curvatures[i, k]
             for a in range(1, width):
                 inputs[a] = input_table[input_level, k, a]
-            at = uint32(width)  # An unsigned index spares a test for a negative one.
-            for a in range(uint32(width)):
+            at = np.uint32(width)  # An unsigned index spares a test for a negative one.
+            for a in range(np.uint32(width)):
                 level_sums[a] -= gradients[i, k] * inputs[a]
                 weighted_input = weight * inputs[a]
-                for b in range(a + uint32(1)):
+                for b in range(a + np.uint32(1)):
                     level_sums[at + b] += weighted_input * inputs[b]
-                at += a + uint32(1)
+                at += a + np.uint32(1)
             for a in range(1, width if with_variances else 0):
                 level_sums[at + a] += weight * input_variances[input_level, k, a]
 
