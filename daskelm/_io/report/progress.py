@@ -16,10 +16,10 @@ from multiprocessing import parent_process
 from daskelm._data.rows.progress import observed_by
 
 # These passes have internal labels that would mean nothing to a user.
-_PASS_NAMES = {"press": "leave-one-out", "encode": "codes for tiles", "recode": "codes for factors"}
+_PASS_NAMES = {"press": "leave-one-out", "encode": "binning"}
 _REFRESH_SECONDS = 0.5
 _QUIET_SECONDS = 3  # Nobody needs to watch a shorter fit.
-_WIDTH = 79
+_WIDTH = 79  # A longer line might wrap, and could then not be written over.
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,12 @@ def status_line() -> Iterator[None]:
         seconds = time.monotonic() - start_time
         if seconds >= _QUIET_SECONDS:
             text = f"Fitting for {seconds:.0f} s. {progress}" if progress else ""
-            print(f"\r{text:<{_WIDTH}}", end="" if text else "\r", file=sys.stderr, flush=True)
+            print(
+                f"\r{text:<{_WIDTH}.{_WIDTH}}",
+                end="" if text else "\r",
+                file=sys.stderr,
+                flush=True,
+            )
 
     try:
         with shown_by(show):
