@@ -1,8 +1,13 @@
 """What a fit will do, what it leaves out and why, and what it will cost.
 
-A plan is plain data, and making one reads no rows. It is made once from what is known before the
-scan, to refuse what cannot work, and again from the scan's findings. The fit and the dry run follow
-the same plan.
+A plan is plain data, and making one takes no pass over the rows. It is made once before the *scan*,
+the first pass, to refuse what cannot work, and again from the scan's statistics and sample. The fit
+and the dry run follow the same plan.
+
+A model is a sum of *terms*. The *dense* one is a hidden layer with its read-out, and is *shaped* if
+its neurons are adapted to the targets, or *frozen* if they come from an earlier fit. *Sparse* terms
+may follow, which look their weights up: above all *tiles*, the cells of grids called *tilings*.
+*Events* are the rows whose target is not the commonest one.
 """
 
 from dataclasses import dataclass, replace
@@ -55,7 +60,7 @@ MIN_ROWS = 250  # With fewer, the validation rows cannot tell whether a sparse t
 MANY_DUPLICATES = 0.2
 # So few more rows would lower the error by under 0.2%, which is not worth solving the terms again.
 _NEGLIGIBLE_SHARE = 0.025
-# A sample is held several times: two being added, joined and trimmed, or as cells and as numbers.
+# A sample is held several times: two being added, joined and trimmed, or as given and as numbers.
 _SAMPLE_COPIES = 4
 
 # These bound the trial of whether a table with few events needs neurons.
@@ -194,7 +199,7 @@ def make_plan(
 
 def obstacle_to_sparse_terms(table: TrainingTable, settings: Settings) -> str | None:
     """Return why sparse terms, if they were left to our choice, are not tried."""
-    if settings.constrained:  # Only tiles may read those columns.
+    if settings.constrained:  # Only tiles may read a column with a monotone constraint.
         return None
     if settings.tilings != "auto":
         if settings.tilings and table.n_outputs > MAX_OUTPUTS:
@@ -218,7 +223,7 @@ def _splitter(
     """Return how rows are divided for validation, or ``None`` to leave out each row in turn."""
     if table.rows.eval_set:
         return EvalSetSplit()
-    if table.dependence_given:
+    if table.dependence_given:  # The user gave groups or a time.
         sample = table.examples.block
         splitter: Splitter
         if sample.groups is not None:
@@ -242,6 +247,7 @@ def _fold_keys(
 ) -> FoldKeys | None:
     """Return keys by which copies of a row share a fold, or ``None`` for folds by position."""
     repeats = table.repeats
+    # Rows that coincide by chance, as in a table of a few categories, are no copies.
     if table.scan is None or table.scan.pairs is None or repeats.coincide:
         return None
     # Leaving one row out would leave its copies in, so folds replace it if that choice is ours.

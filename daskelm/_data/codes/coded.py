@@ -1,4 +1,7 @@
-"""Rows as small whole numbers, for training the terms that look up weights by bin or level."""
+"""Rows as small whole numbers, for training the terms that look up weights by bin or level.
+
+A model's score is a sum of *terms*, each of which is fitted on top of the others.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ from daskelm._math.arrays import FLOAT_BYTES, Bools, Floats, Ints
 
 @dataclass(frozen=True)
 class Coded:
-    """Some rows as arrays whose last axis runs over the rows, so that kernels read them in runs.
+    """Some rows as arrays whose last axis runs over the rows, the order that compiled loops read.
 
     Attributes
     ----------
@@ -40,7 +43,7 @@ class Coded:
 
     @classmethod
     def of(cls, block: Block, axes: Sequence[Axis]) -> "Coded":
-        """Encode a block of numbers that has a ``base``."""
+        """Encode rows whose X is a numeric matrix, and which have a ``base``."""
         return cls(
             codes=encode(axes, block.X),
             base=np.ascontiguousarray(block.base.T),
@@ -53,8 +56,8 @@ class Coded:
     def __len__(self) -> int:
         return len(self.weights)
 
-    def __getitem__(self, rows: Bools) -> "Coded":
-        return Coded(*(np.compress(rows, array, axis=-1) for array in vars(self).values()))
+    def __getitem__(self, mask: Bools) -> "Coded":
+        return Coded(*(np.compress(mask, array, axis=-1) for array in vars(self).values()))
 
     def sorted_by(self, keys: Ints) -> "Coded":
         """Return the rows in the order of their keys, and in their own order where those tie."""

@@ -21,7 +21,7 @@ from daskelm._data.text.packed import as_arrow
 from daskelm._errors import Remedy, UserError, first_few
 from daskelm._math.arrays import Floats, Ints
 
-_ANSWERS = {"yes", "no", "y", "n", "true", "false", "1", "0"}
+_YES_NO_SPELLINGS = {"yes", "no", "y", "n", "true", "false", "1", "0"}
 _MAX_CLASSES = 1000  # A target with more values is almost surely a quantity.
 # Between these magnitudes, float32 can hold the sum of squares over a batch of rows.
 MIN_FLOAT32_MAGNITUDE = 1e-18
@@ -135,7 +135,8 @@ class Classes:
             raise UserError(
                 f"The target has more than {_MAX_CLASSES} classes, which is the limit.",
                 Remedy(
-                    "For a quantity, use ELMRegressor.", "For a quantity, pass --task regression."
+                    python="For a quantity, use ELMRegressor.",
+                    command="For a quantity, pass --task regression.",
                 ),
             )
         return cls(np.asarray(labels, y.dtype), np.bincount(row_classes, weights))
@@ -166,7 +167,7 @@ class Classes:
     def warn_of_spellings(self) -> None:
         """Warn if some classes look like one class in several spellings, such as "Yes" and "1"."""
         texts = list(map(str, self.labels.tolist()))
-        are_answers = len(texts) > 2 and {text.lower() for text in texts} <= _ANSWERS
+        are_answers = len(texts) > 2 and {text.lower() for text in texts} <= _YES_NO_SPELLINGS
         if are_answers or len(fold_case(as_arrow(texts)).unique()) < len(texts):
             warnings.warn(
                 f"The labels {first_few(list(map(repr, texts)))} are {len(texts)} classes. If some "

@@ -30,7 +30,7 @@ Saving = Literal["waves", "whole", "never"]
 Checksums = tuple[tuple[int, Floats], ...]  # These are pairs of a block's index and its `checksum`.
 
 MANIFEST = "job.npz"  # This file says which data and settings a checkpoint belongs to.
-UPDATE_PREFIX = "update-"  # Each update of a fitted model has a subfolder whose name starts so.
+UPDATE_PREFIX = "update-"  # Each `partial_fit` of a model has a subfolder whose name starts so.
 _CHECKSUM_TOLERANCE = 1e-6  # This allows for rounding, relative to the most that a sum can be.
 
 
@@ -44,10 +44,10 @@ class Journal:
         self.n_passes = 0
         self._checksums: dict[tuple[int, int], Floats] = {}
 
-    def check_unchanged(self, source_id: int, checksums: Checksums) -> None:
-        """Refuse a block whose checksum differs from that in an earlier pass over its source."""
+    def check_unchanged(self, data_set_id: int, checksums: Checksums) -> None:
+        """Refuse a block whose checksum differs from that in an earlier pass over its data set."""
         for index, power_sums in checksums:
-            earlier = self._checksums.setdefault((source_id, index), power_sums)
+            earlier = self._checksums.setdefault((data_set_id, index), power_sums)
             # The counts must be equal, and the sums may differ only by rounding.
             count, _, squares = earlier.T
             scale = np.column_stack([np.zeros_like(count), np.sqrt(count * squares), squares])
@@ -123,7 +123,7 @@ def current_journal() -> Journal:
 def checkpoint_folder() -> Iterator[Location | None]:
     """Make, lock and yield the folder in the setting ``daskelm.checkpoint``, if there is one.
 
-    The folder must be empty or hold a checkpoint. A job that holds it may enter this again.
+    The folder must be empty or hold a checkpoint. A fit that holds it may enter this again.
     """
     location = setting("checkpoint")
     if not location:

@@ -51,8 +51,9 @@ class LogLoss(Loss):
     """The negative logarithm of the true class's probability. `Loss` documents the methods."""
 
     tasks = ("classification",)
-    scores_can_be_clipped = False
-    # The loss of a class that the training rows lack grows with every step, whatever the penalty.
+    scores_can_be_clipped = False  # Log odds are not bound to the range of the targets.
+    # This caps a validation row's loss. For a class that the training rows lack, it would grow with
+    # every step, whatever the penalty.
     max_validation_loss = -np.log(_MIN_PROBABILITY)
 
     def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
@@ -89,12 +90,16 @@ class LogLoss(Loss):
         return expit(scores) if scores.shape[-1] == 1 else _softmax(scores)[1]
 
     def residual_targets(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
-        """Return the targets minus their expected values, which only least squares can fit."""
+        """Return the targets minus their expected values, and a factor of 1 on the rows' weights.
+
+        They are no longer -1 or 1, and so can be fitted by least squares but not by this loss.
+        """
         return Y - (2 * self.inverse_link(scores) - 1), 1.0
 
     def null_gradient(
         self, base: Floats | None, Y: Floats, weights: Floats
     ) -> tuple[Floats, Floats]:
+        """Return the weights unchanged, and the gradients at the scores so far, or at zero."""
         return weights, self(np.zeros(Y.shape) if base is None else base, Y)[1]
 
     def validation_loss(self, mean_loss: Floats, n_outputs: int) -> Floats:

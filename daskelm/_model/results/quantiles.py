@@ -2,7 +2,8 @@
 
 As for intervals, the residuals are scaled by the expected size of each row's error, sorted by their
 predictions and cut into *groups*. A row's quantile at some *level*, such as 0.9, is its prediction
-plus that quantile of the nearest groups' residuals, scaled back.
+plus that quantile of the nearest groups' residuals, scaled back. A `Band` holds each group's
+quantiles and its *centre*, which is its typical prediction.
 """
 
 from typing import Any
@@ -64,6 +65,7 @@ def quantile_sums(level: float, quantiles: Floats, Y: Floats, weights: Floats) -
     The predicted ``quantiles`` at this level have an entry for each target in ``Y``.
     """
     errors = Y - quantiles.reshape(Y.shape)
+    # A whole target may equal its quantile, and rounding errors must not break that tie.
     is_covered = errors <= COUNT_ROUNDING * np.abs(Y)
     pinball, ones = errors * (level - is_covered), np.ones(Y.shape)
     return Ratios.of(weights, {"pinball": (pinball, ones), "coverage": (is_covered, ones)})

@@ -1,8 +1,13 @@
 """The term that holds each series' forecast.
 
-Its score is ``intercept + slope * (the earlier terms' score)``. Intercept and slope depend on the
-row's series and step, and are read from tables that a `Mixture` has filled. So predicting is a
-look-up, and the smoothers are needed only by an update.
+Its score is ``intercept + slope * (the earlier terms' score)``. Those terms are called *static*,
+since they have no memory of a series. Intercept and slope depend on the row's series and step, and
+are read from tables. So predicting is a look-up.
+
+The tables' past is each series' *slow level*, a smooth curve through its history. Their future is
+filled by a `Mixture`, a weighted mean of several *ways* to forecast, such as *banks* (ensembles) of
+exponential smoothers. Its `Coupling` says whether a level adds to the static score or multiplies
+it. The smoothers are kept only for an update, which feeds them the new rows.
 """
 
 from abc import abstractmethod
@@ -31,7 +36,7 @@ from daskelm._terms.series.time_axis import TimeAxis
 if TYPE_CHECKING:
     from daskelm._math.onnx_graph import Value
 
-# The tables reach so many horizons ahead, if they then have no more than so many entries.
+# The tables reach so many horizons ahead, if those steps then take no more than so many entries.
 _HORIZONS_AHEAD = 4
 _MAX_TABLE_ENTRIES = 2**20
 _BATCH_ENTRIES = 2**16
@@ -81,7 +86,7 @@ class SeriesState:
 
 
 class SeriesTerm(Term):
-    """A term that holds a forecast for each series. It is fitted last, and follows no weights."""
+    """A term that holds a forecast for each series. It is fitted last, and has no weights."""
 
     index: SeriesIndex
 
@@ -126,7 +131,8 @@ class SeriesForecast(SeriesTerm):
 
     After the known series comes their mean, which stands for any new one. Beyond the last knot,
     the last ``period`` steps repeat. A row without a time is taken to lie half a horizon ahead.
-    ``periods`` are those of the seasons that the smoothers follow.
+    ``periods`` are those of the seasons that the smoothers follow, and ``posterior`` is what an
+    update starts from.
 
     ``lags``, of shape (n_series + 1,), say how many steps before the axis' last one each series
     ended. For the steps in between, a series that lags has a second row at the end of the tables.

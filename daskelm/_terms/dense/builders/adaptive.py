@@ -12,7 +12,7 @@ first ``n_training`` rows, and its errors are measured on the others, the valida
 mixes and the ordinary random layer each get a trial, and the best one is used.
 
 Z stands for the standardised inputs, U for those after a `Warp` has shortened their tails, and H
-for a layer's outputs.
+for a layer's outputs. Beside its neurons, H has *linear columns*, which are Z itself.
 """
 
 from collections.abc import Iterator, Sequence
@@ -73,7 +73,7 @@ class Effort(NamedTuple):
 
 
 THOROUGH = Effort(min_inputs=256, min_neurons=64, max_steps=4000, batch_rows=256)
-# This is enough if sparse terms follow, since they make up for a rough layer.
+# This is enough if further terms such as tiles follow, since they make up for a rough layer.
 BRIEF = Effort(min_inputs=128, min_neurons=128, max_steps=1000, batch_rows=128)
 
 
@@ -131,6 +131,7 @@ class Shaper:
     ) -> None:
         """Train a network, and take from it the inputs, neurons and directions that matter."""
         self._random = random
+        # The layer has seen these rows' targets, so later validation must leave them out.
         self._shaping_rows = ShapingRows.of(sample, seed)
         self._rng = rng = np.random.default_rng(seed)
         self._rows = rows = random.columns.read(standardised_targets(sample, classes).weighted())
@@ -253,10 +254,11 @@ class Shaper:
 
 
 def standardised_targets(block: Block, classes: Classes | None) -> Block:
-    """Return the block with standardised targets or class codes, and with weights of at most 1.
+    """Return the block with standardised targets or classes as -1 and 1, and weights up to 1.
 
     Both are rounded to float32, since their last digits depend on how the table was cut into
-    blocks. If the block has a ``working_target``, that takes the place of its target.
+    blocks. If the block has a ``working_target``, such as the target's logarithm under a log link,
+    that takes the place of its target.
     """
     if classes is not None:
         block = class_codes(block, classes)
