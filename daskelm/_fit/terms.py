@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from daskelm._data.codes.axes import fit_axes
+from daskelm._data.codes.coded import Coded
 from daskelm._data.codes.identifiers import with_identifiers
 from daskelm._data.columns.targets import Classes
 from daskelm._data.offsets import with_offsets
@@ -35,7 +36,7 @@ from daskelm._terms.rows import (
     plus_terms,
     split_rows,
 )
-from daskelm._terms.stage import Addition, Blend, StageData
+from daskelm._terms.stage import Addition, Blend, LossComparison, Stage, StageData
 
 _ALIKE = 2  # Targets whose sizes lie within this ratio are left as they are.
 
@@ -190,26 +191,10 @@ def _fit_with_sparse_terms(
         sample_X=sample.X,
         constant=loss.best_constant(sample.base, sample.y, sample.weights),
     )
-    additions, skipped = {"dense": Addition(dense)}, {}
-    for stage in plan.stages:
-        addition = stage.choose(data)
-        if addition is None:
-            if stage.is_usual:
-                skipped[stage.name] = "validation showed no gain"
-            continue
-        if addition.replaces_last and data.without_last_term:
-            name, _ = additions.popitem()
-            skipped[name] = f"{stage.name.lower()} did better without them"
-            data = data.without_last_term
-        additions[stage.name] = addition
-        blend, term = Blend(addition.blend, data.constant), addition.term
-        data = replace(
-            data,
-            training=data.training.apply(blend.block).plus(term),
-            validation=plus_term_on_threads(blend.block(data.validation), term),
-            without_last_term=data,
-        )
-    steps = tuple(additions.values())
+    additions, data = _choose_terms(plan.stages, data)
+    usual = [stage for stage in plan.stages if stage.is_usual and stage not in additions]
+    skipped = {stage.name: "validation showed no gain" for stage in usual}
+    steps = Addition(dense), *additions.values()
     terms: tuple[Term, ...] = ()
     for step in steps:
         terms = (*_blended(terms, Blend(step.blend, data.constant)), step.term)
@@ -228,6 +213,40 @@ def _fit_with_sparse_terms(
         terms = (_updatable(dense_of(terms), rows, plan), *terms[1:])
     return FittedTerms(
         scales.multiplied(terms), loss, scales, validation, skipped, steps, split.final, validated
+    )
+
+
+def _choose_terms(
+    stages: Sequence[Stage], data: StageData
+) -> tuple[dict[Stage, Addition], StageData]:
+    """Return the terms that help, in the order in which they are solved, and the rows with them."""
+    additions: dict[Stage, Addition] = {}
+    for stage in stages:
+        addition = stage.choose(data)
+        if addition is None:
+            continue
+        if not (addition.precedes_last and data.without_last_term):
+            additions[stage], data = addition, _with_term(data, addition)
+            continue
+        last_stage = next(reversed(additions))
+        again, reordered = _choose_terms([last_stage], _with_term(data.without_last_term, addition))
+        comparison = LossComparison(Coded.of(data.validation, ()), data.training.loss)
+        is_better = comparison.is_better(reordered.validation.base.T, data.validation.base.T)
+        # A blend of zero would leave nothing of the term that came first.
+        if is_better and all(later.blend for later in again.values()):
+            del additions[last_stage]
+            additions, data = additions | {stage: addition} | again, reordered
+    return additions, data
+
+
+def _with_term(data: StageData, addition: Addition) -> StageData:
+    """Return the rows with their ``base`` blended, and the term's scores added to it."""
+    blend, term = Blend(addition.blend, data.constant), addition.term
+    return replace(
+        data,
+        training=data.training.apply(blend.block).plus(term),
+        validation=plus_term_on_threads(blend.block(data.validation), term),
+        without_last_term=data,
     )
 
 

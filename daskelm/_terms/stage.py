@@ -123,13 +123,14 @@ class Blend:
 class Addition:
     """A stage's term, solved on the training rows, and the `Blend` share of the earlier terms.
 
-    A term that ``replaces_last`` was fitted to `StageData.without_last_term`. One that
-    ``memorises`` its rows is solved last on all of them, on top of the scores that they will get.
+    A term that ``precedes_last`` was fitted to `StageData.without_last_term`, and that term is
+    then chosen anew on top of it. One that ``memorises`` its rows is solved last on all of them, on
+    top of the scores that they will get.
     """
 
     term: Term
     blend: float = 1.0
-    replaces_last: bool = False
+    precedes_last: bool = False
     memorises: bool = False
 
 

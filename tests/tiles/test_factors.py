@@ -117,6 +117,15 @@ def test_tiles_stay_for_what_only_they_can_fit():
     assert model.n_tilings_ and factors_of(model) and model.score(X[TEST], target[TEST]) > 0.8
 
 
+def test_beside_factors_the_tiles_fit_the_rest_and_the_refit_is_as_good_as_validated(monkeypatch):
+    limit_tilings(monkeypatch, 64)
+    target = INTERACTION + USER_EFFECT + np.sign(np.sin(5 * X["x"].to_numpy())) + 0.3 * NOISE
+    model = regressor().fit(X[TRAIN], target[TRAIN])
+    assert [type(term).__name__ for term in model._model.terms] == ["Dense", "Factors", "Tiles"]
+    error = np.std(model.predict(X[TEST]) - target[TEST])
+    assert error < min(model.validation_["rmse"], 0.6)
+
+
 def test_the_rank_grows_until_it_is_enough(monkeypatch):
     monkeypatch.setattr(tune, "FIRST_RANK", 1)
     assert factors_of(regressor().fit(X[TRAIN], y[TRAIN])).rank >= 2

@@ -26,7 +26,6 @@ from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import affordable_share, on_threads
 from daskelm._data.table import VALIDATION_ROWS
 from daskelm._math.arrays import FLOAT_BYTES, Ints
-from daskelm._math.losses.base import Loss
 from daskelm._terms.base import weighted_derivatives
 from daskelm._terms.cost import USUAL_WEIGHTS, Cost, streaming_bytes
 from daskelm._terms.factors.kernels import n_sums
@@ -139,47 +138,44 @@ class FactorStage(Stage):
         table, candidates = data.table, list(_candidate_axes(data))
         pairs = _candidate_pairs(candidates, data) if table.is_automatic else []
         large = [candidate for candidate in candidates if candidate.is_large]
-        problem = _problem(data.validation, data.training.loss) if pairs or large else None
-        if problem is None:
-            return None
-        linked = _interacting_in_sample(pairs, data, problem) if pairs else []
+        linked = _interacting_in_sample(pairs, data) if pairs else []
         undecided = []
         if data.training.sample_share < 1:
             undecided = [pair for pair in pairs if pair not in linked and _needs_more_rows(pair)]
             undecided = undecided[:_MAX_UNDECIDED_PAIRS]
-        tried = _in_solving_order(large, *linked, *undecided)
-        if not tried:
-            return None
+        # Tiles that were fitted amid the pairs' effects have learned those rows by heart, and would
+        # leave the vectors too little. So these come first, and the tiles are then chosen anew.
+        earlier = data.without_last_term or data
+        if (linked or undecided) and (problem := _problem(earlier)):
+            tried = _in_solving_order(large, *linked, *undecided)
+            with _tuner(earlier, [member.axis for member in tried], problem) as tuner:
+                for a, b in undecided:
+                    if tuner.only([tried.index(a), tried.index(b)]).shows_interaction():
+                        linked.append((a, b))
+                if linked:
+                    used = _in_solving_order(large, *linked)
+                    tuner = tuner.only([tried.index(member) for member in used])
+                    if factors := _search(tuner, used, linked, table):
+                        return Addition(factors, precedes_last=True)
+        if large and (problem := _problem(data)):
+            used = _in_solving_order(large)
+            with _tuner(data, [member.axis for member in used], problem) as tuner:
+                if factors := _search(tuner, used, [], table):
+                    return Addition(factors)
+        return None
 
-        with _tuner(data, [member.axis for member in tried], problem) as tuner:
-            for a, b in undecided:
-                if tuner.only([tried.index(a), tried.index(b)]).shows_interaction():
-                    linked.append((a, b))
-            used = _in_solving_order(large, *linked)
-            if not used:
-                return None
-            tuner = tuner.only([tried.index(member) for member in used])
-            axes = tuple(member.axis for member in used)
-            n_levels = sum(member.axis.max_code + 1 for member in set(chain(*linked)))
-            max_rank = _max_rank(n_levels * table.n_outputs, table.n_rows)
-            max_rank = min(max_rank, _useful_rank(linked))
-            links = tuple((used.index(a), used.index(b)) for a, b in linked) if max_rank else ()
 
-            comparison, replaces_last = tuner.comparison, False
-            # Only tiles may read a monotone column, so they stay if there is one.
-            if links and data.without_last_term and not table.columns.monotone:
-                # Tiles that were fitted amid the pairs' effects have learned those rows by heart.
-                # So the vectors are found without them, and the tiles stay only if they still help.
-                with _tuner(data.without_last_term, axes, problem) as without_tiles:
-                    alone = without_tiles.search(links, max_rank)
-                best = tuner.fit_from(alone.state, loss_to_beat=alone.loss)
-                if comparison.is_better(alone.scores, best.scores):
-                    best, replaces_last = alone, True
-            else:
-                best = tuner.search(links, max_rank)
-        if not comparison.is_better(best.scores, comparison.validation.base):
-            return None
-        return Addition(Factors.of(axes, best, problem), replaces_last=replaces_last)
+def _search(
+    tuner: FactorTuner, used: list[_CandidateAxis], linked: list[_Pair], table: TableFacts
+) -> Factors | None:
+    """Return the best factors of the tuner's axes, which are those ``used``, if they help."""
+    n_levels = sum(member.axis.max_code + 1 for member in set(chain(*linked)))
+    max_rank = min(_max_rank(n_levels * table.n_outputs, table.n_rows), _useful_rank(linked))
+    links = tuple((used.index(a), used.index(b)) for a, b in linked) if max_rank else ()
+    best = tuner.search(links, max_rank)
+    if not tuner.comparison.is_better(best.scores, tuner.validation.base):
+        return None
+    return Factors.of(tuple(member.axis for member in used), best, tuner.problem)
 
 
 @contextmanager
@@ -249,8 +245,9 @@ def _needs_more_rows(pair: _Pair) -> bool:
     return a.is_nominal and b.is_nominal and is_thin
 
 
-def _problem(validation: Block, loss: Loss) -> FactorProblem | None:
+def _problem(data: StageData) -> FactorProblem | None:
     """Return the loss in units of the rows' errors, or ``None`` if there is no error left."""
+    validation, loss = data.validation, data.training.loss
     mean_weight = validation.weights.mean()
     weights = validation.weights / mean_weight
     gradients, curvatures = weighted_derivatives(loss, validation.base, validation.y, weights)
@@ -261,10 +258,11 @@ def _problem(validation: Block, loss: Loss) -> FactorProblem | None:
     return FactorProblem(loss, unit, curvature * mean_weight)
 
 
-def _interacting_in_sample(
-    pairs: list[_Pair], data: StageData, problem: FactorProblem
-) -> list[_Pair]:
+def _interacting_in_sample(pairs: list[_Pair], data: StageData) -> list[_Pair]:
     """Return the pairs whose vectors, fitted to the sample, explain validation errors."""
+    problem = _problem(data)
+    if problem is None:
+        return []
     on_sample = replace(data, training=data.training.with_rows(data.training.sample))
 
     def interacts(pair: _Pair) -> bool:

@@ -191,7 +191,7 @@ def sweep(
 def _bands(n_levels: int) -> list[slice]:
     """Return the ranges of levels whose effects share a prior variance.
 
-    Levels are sorted commonest first. The model's tiles have already fitted most of the effects of
+    Levels are sorted commonest first. Any earlier tiles have already fitted most of the effects of
     the first `MAX_TILE_CODES`, while any later ones have all of theirs left.
     """
     common = slice(0, MAX_TILE_CODES)

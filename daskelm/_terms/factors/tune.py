@@ -30,7 +30,6 @@ FIRST_RANK = 12  # This is more than most tables support, but unused dimensions 
 _TEST_RANK = 3  # This is enough to notice that a pair of axes interacts.
 _MAX_SWEEPS = 20
 _MIN_RELATIVE_GAIN = 0.005  # A sweep that adds less than this share to the gain so far is the last.
-_FURTHER_GAINS = 3  # Gains about halve, so those still to come are seldom so many times the last.
 # A dimension is dropped below the first of these `_strengths`. If all dimensions are above the
 # second, a higher rank is tried.
 _MIN_STRENGTH = 1e-3
@@ -97,11 +96,8 @@ class FactorTuner:
             best = wider
         return best
 
-    def fit_from(self, state: FactorState, loss_to_beat: float = np.inf) -> FactorTrial:
-        """Return the best trial of sweeps, which go on while the validation loss falls enough.
-
-        They also end once they are unlikely to reach the ``loss_to_beat``.
-        """
+    def fit_from(self, state: FactorState) -> FactorTrial:
+        """Return the best trial of sweeps, which go on while the validation loss falls enough."""
         loss_without_factors = self.comparison.total_loss(self.validation.base)
         best = latest = self._validated(state)
         for n_earlier_sweeps in range(_MAX_SWEEPS):
@@ -114,10 +110,9 @@ class FactorTuner:
             if gain > 0:
                 best = latest
             gain_so_far = loss_without_factors - best.loss
-            is_hopeless = best.loss - _FURTHER_GAINS * gain > loss_to_beat
             # While dimensions still drop out, the loss may rise for a sweep and then fall further.
             has_settled = is_used.all() and gain <= _MIN_RELATIVE_GAIN * gain_so_far
-            if n_earlier_sweeps > 0 and (is_hopeless or has_settled):
+            if n_earlier_sweeps > 0 and has_settled:
                 break
         return best
 
