@@ -374,3 +374,14 @@ def test_an_input_that_explains_a_short_series_keeps_its_effect():
     model = ELMRegressor(horizon=10, random_state=0)
     model.fit(X[steps < 100], y[steps < 100], time="when")
     assert rmse(model.predict(X[steps >= 100]), y[steps >= 100]) < 3.5
+
+
+@pytest.mark.parametrize("weight", [1e-6, 0.01])
+def test_days_of_negligible_weight_do_not_move_their_series(weight):
+    days = pd.date_range("2024-01-01", periods=150)
+    X = pd.MultiIndex.from_product([list("ABC"), days], names=["shop", "day"]).to_frame(index=False)
+    is_sold_out = (X.shop == "A") & (X.day > days[-8])
+    y = np.where(is_sold_out, 0, np.random.default_rng(0).poisson(50, len(X)))
+    model = ELMRegressor(horizon=7, series="shop", random_state=0)
+    model.fit(X, y, np.where(is_sold_out, weight, 1), time="day")
+    np.testing.assert_allclose(model.forecast().groupby("shop").prediction.mean(), 50, rtol=0.2)

@@ -81,7 +81,7 @@ def test_histories_from_a_pass_in_runs_are_the_cells_means(monkeypatch):
     X, y, weights = (
         rng.integers([9, 20], size=(400, 2)) * 1.0,
         rng.normal(size=(400, 1)),
-        rng.random(400),
+        0.1 + rng.random(400),
     )
     axis = TimeAxis(1, False, 0.0, 1.0).spanning(X[:, 1])
     grid = CellGrid(axis, SeriesIndex.of(X[:, :1], (0,)), 0, 1)

@@ -34,6 +34,9 @@ _MIN_HORIZONS = 4
 # share, one peak a week would count.
 _OUTLIER_FACTOR, _USUAL_SHARE = 3, 0.9
 _MEDIAN_STEPS = 15
+# Smoothers count all cells alike, so one is left out if its rows have under this share of the
+# series' median weight.
+_NEGLIGIBLE_WEIGHT = 0.05
 
 Score = Callable[[Matrix], Floats]
 Piece = tuple[Ints, Floats]  # The sorted indices of some cells, and for each its sums.
@@ -97,14 +100,20 @@ class CellGrid:
                 yield self._from_sums(sums, coupling)
 
     def piece(self, rows: Block, coupling: Coupling, scores: Floats) -> Piece:
-        """Return the sums of the weights, and of the weighted targets and effects."""
+        """Return the rows' number, and the sums of their weights, weighted targets and effects."""
         cells = self.index(rows.X) * self.n_steps + self.columns(rows.time)
         cells, places = np.unique(cells, return_inverse=True)
         values = np.column_stack([np.ones(len(rows)), *coupling.observed(rows, scores)])
-        return cells, sums_by_group(places, len(cells), rows.weights[:, None] * values)
+        values = np.c_[rows.weights > 0, rows.weights[:, None] * values]
+        return cells, sums_by_group(places, len(cells), values)
 
     def _from_sums(self, sums: Floats, coupling: Coupling) -> Floats:
-        means = sums[:, 1:] / np.where(sums[:, :1] > 0, sums[:, :1], np.nan)
+        """Return the history of whole series, given their cells' sums."""
+        n_rows, weights = sums[:, :2].T.reshape(2, -1, self.n_steps)
+        row_weights = weights / np.where(n_rows > 0, n_rows, np.nan)
+        usual_weights = pd.DataFrame(row_weights).median(axis=1).to_numpy()
+        is_known = row_weights > _NEGLIGIBLE_WEIGHT * usual_weights[:, None]
+        means = sums[:, 2:] / np.where(is_known, weights, np.nan).reshape(-1, 1)
         means = means.reshape(-1, self.n_steps, 2, self.n_outputs).transpose(2, 0, 3, 1)
         history = means.reshape(2, -1, self.n_steps)  # So far its second part has the effects.
         history[ADJUSTED] = coupling.adjusted(*history)
@@ -117,15 +126,15 @@ def _scored_piece(
     """Return a block's piece, and no summary of it. Rows of weight zero are dropped."""
     block = block.weighted()
     if not len(block):
-        return (np.zeros(0, int), np.zeros((0, 1 + 2 * grid.n_outputs))), None
+        return (np.zeros(0, int), np.zeros((0, 2 + 2 * grid.n_outputs))), None
     scores = static(block.X) if static else np.zeros(block.y.shape)
     return grid.piece(block, coupling, scores), None
 
 
 def _dense_sums(pieces: Iterable[Piece], series: slice, grid: CellGrid) -> Floats:
-    """Return the sums of all cells of these series, of shape (n_cells, 1 + 2 * n_outputs)."""
+    """Return the sums of all cells of these series, of shape (n_cells, 2 + 2 * n_outputs)."""
     start, stop = grid.n_steps * np.array([series.start, min(series.stop, len(grid.index))])
-    result = np.zeros((stop - start, 1 + 2 * grid.n_outputs))
+    result = np.zeros((stop - start, 2 + 2 * grid.n_outputs))
     for cells, sums in pieces:
         within = slice(*np.searchsorted(cells, [start, stop]))
         result[cells[within] - start] += sums[within]
