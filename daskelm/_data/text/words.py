@@ -25,6 +25,7 @@ from daskelm._math.arrays import Bools, Floats, Ints
 MAX_TEXT_BYTES = 2**20  # This limits one cell.
 SEPARATORS = (
     ' \t\n\r\v\f.,;:!?()[]{}<>"/\\|*#&+=_~-'
+    "'\u2018\u2019"  # An apostrophe may be typed in any of these ways.
     # These are spaces, quotes, dashes and stops of European, Arabic, Indic and East Asian scripts.
     "\u00a0\u00a1\u00ab\u00bb\u00bf\u060c\u061f\u0964\u2013\u2014\u201c\u201d\u201e\u2026"
     "\u3000\u3001\u3002\uff01\uff08\uff09\uff0c\uff1a\uff1f"
