@@ -93,7 +93,7 @@ def _follow_plan(table: TrainingTable, plan: Plan) -> Model:
             model, validation.rows, with_offsets(validation.scores, validation.rows)
         )
     # From here on, texts are scored by the weights that all rows gave, and not by their fold's.
-    words = tuple(replace(words, fold_weights=None) for words in model.columns.words)
+    words = tuple(replace(words, fold_weights=None, cuts=None) for words in model.columns.words)
     model = model.with_columns(replace(model.columns, words=words))
     terms = tuple(term.without_fit_state() for term in model.terms)
     return replace(model, terms=terms, n_passes=current_journal().n_passes)

@@ -97,7 +97,7 @@ def final_plan(
     elif table.eval_set:
         table = replace(table, columns=with_trends(table, EvalSetSplit(), layer_seed, False))
     if reads_words and not max_blocks:
-        table = with_words(table, loss, layer_seed, timing.cuts.min() if timing else None)
+        table = with_words(table, loss, layer_seed, timing.cuts if timing else None)
         with_neurons = {words.column for words in table.columns.words}
         useless = [
             column

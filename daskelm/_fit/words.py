@@ -9,6 +9,7 @@ join the table as further columns; see `daskelm._data.columns.word_neurons`.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow.compute as pc
@@ -56,13 +57,11 @@ _MAX_ROWS_PER_NAME = 100
 _TRIAL_PENALTY = 10  # on the summed error of the small layer that tries whether a text helps
 
 
-def with_words(
-    table: TrainingTable, loss: Loss, seed: int, known_before: float | None
-) -> TrainingTable:
+def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None) -> TrainingTable:
     """Return the table with a column of scores for each output and each text that helps.
 
-    In a forecast, the read-outs behind those scores are fitted to the rows before the time
-    ``known_before``, so that later rows can validate.
+    In a forecast, backtests begin at the times ``cuts``. A row after one of those is scored by
+    what the rows before it taught.
     """
     candidates = _candidates(table)
     if not candidates or table.n_outputs > MAX_OUTPUTS:
@@ -77,14 +76,14 @@ def with_words(
     if has_free_text and len(sample) < min(n_rows, table.n_rows or 0):
         sample = _text_sample(table.rows, candidates, n_rows, seed)
     sample = _with_working_targets(sample[:n_rows], table.classes, loss)
-    is_early = np.ones(len(sample), bool) if known_before is None else sample.time < known_before
+    is_early = np.ones(len(sample), bool) if cuts is None else sample.time < cuts[0]
     if is_early.sum() < _MIN_ROWS:
         return table
     note(f"Reading the words of {len(sample):,} rows")
 
     def fit_column(place: int) -> WordNeurons | None:
         cells = Cells.of(sample.X.iloc[:, place])
-        return _fit(candidates[place], cells, sample, is_early, loss, table.repeats.many_copies)
+        return _fit(candidates[place], cells, sample, cuts, loss, table.repeats.many_copies)
 
     fitted = on_threads(fit_column, range(len(candidates)))
     return table.with_words(_helpful(table, list(filter(None, fitted)), loss, seed))
@@ -126,13 +125,15 @@ def _with_working_targets(rows: Block, classes: Classes | None, loss: Loss) -> B
 
 
 def _fit(
-    column: int, cells: Cells, sample: Block, is_early: Bools, loss: Loss, by_text: bool
+    column: int, cells: Cells, sample: Block, cuts: Floats | None, loss: Loss, by_text: bool
 ) -> WordNeurons | None:
     """Return a column's word neurons, with the penalty that suits one fold best.
 
-    The weights for the folds learn only from rows that are early. With ``by_text``, equal texts
-    share a fold.
+    With ``cuts``, the folds have weights for each, from the rows before it. With ``by_text``, equal
+    texts share a fold.
     """
+    known_rows = np.ones((1, len(sample)), bool) if cuts is None else sample.time < cuts[:, None]
+    is_early = known_rows[0]
     texts = cells.spellings.take(cells.rows)
     vocabulary = Vocabulary.of(texts, min(_MAX_FEATURES, _MAX_WEIGHTS // sample.y.shape[1]))
     folds = folds_of(sample, cells, by_text, N_FOLDS)
@@ -144,27 +145,39 @@ def _fit(
     # A rare class must not be clipped away.
     target_range = np.where(low < high, [low, high], column_ranges(sample.y))
     y = sample.y.clip(*target_range)
-    centre = np.average(y, axis=0, weights=row_weights)
-    y -= centre
-    held_out = is_early & (folds == folds[is_early][0])
+
+    def centred(is_known: Bools) -> Floats:
+        """Return the targets less their mean over some rows.
+
+        Common words would take up any other centre, and shift one cut's scores against another's.
+        """
+        return y - np.average(y, axis=0, weights=row_weights * is_known)
+
+    held_out, early_y = is_early & (folds == folds[is_early][0]), centred(is_early)
 
     def held_out_error(penalty: float) -> float:
-        weights = _ridge(features, y, row_weights * (is_early & ~held_out), penalty)
-        return np.sum(row_weights[held_out] @ (features[held_out] @ weights - y[held_out]) ** 2)
+        weights = _ridge(features, early_y, row_weights * (is_early & ~held_out), penalty)
+        errors = features[held_out] @ weights - early_y[held_out]
+        return np.sum(row_weights[held_out] @ errors**2)
+
+    def without_fold(is_known: Bools, fold: int) -> Floats:
+        is_used = is_known & (folds != fold)
+        return _ridge(features, centred(is_known), row_weights * is_used, penalty)
 
     penalty = _PENALTIES[np.argmin(on_threads(held_out_error, _PENALTIES.tolist()))]
-    fold_weights = on_threads(
-        lambda fold: _ridge(features, y, row_weights * (is_early & (folds != fold)), penalty),
-        range(N_FOLDS),
-    )
+    fold_weights = [
+        on_threads(partial(without_fold, is_known), range(N_FOLDS)) for is_known in known_rows
+    ]
+    centre = np.average(y, axis=0, weights=row_weights)
     return WordNeurons(
         column,
         vocabulary,
-        weights=_ridge(features, y, row_weights, penalty),
+        weights=_ridge(features, y - centre, row_weights, penalty),
         target_range=target_range,
         centre=centre,
         precision=penalty + row_weights @ features.power(2),
         fold_weights=np.array(fold_weights),
+        cuts=cuts,
         folds_by_text=by_text,
         unit_weight=float(sample.weights.mean()),
     )

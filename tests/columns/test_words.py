@@ -242,3 +242,32 @@ def test_one_message_names_all_ambiguous_columns():
     X.loc[3, "mass"], X.loc[:9, "size"] = "1O.5", "1,5"
     with pytest.raises(ValueError, match=r"'mass'.*'1O\.5'.*'day'.*'size'"):
         ELMRegressor(5).fit(X, y)
+
+
+def test_all_apostrophes_give_the_same_words():
+    texts = pa.array([f"it didn{mark}t fit" for mark in "'\u2018\u2019"] + ["it did fit"] * 2)
+    features = Vocabulary.of(texts, 100).features(texts).toarray()
+    assert (features[:3] == features[0]).all() and features[0].argmax() != features[3].argmax()
+
+
+def dated_reviews():
+    X, _, mood = reviews(3000)
+    days = np.arange(3000) // 10
+    X = X[["review"]].assign(day=np.datetime64("2024-01-01") + days)
+    return X, mood + np.random.default_rng(1).normal(0, 0.2, 3000), days
+
+
+def test_with_a_time_the_words_do_not_count_a_trend_twice():
+    X, y, days = dated_reviews()
+    y, past = y + days / 100, days < 290
+    model = ELMRegressor(random_state=0).fit(X[past], y[past], time="day")
+    assert abs(np.mean(model.predict(X[~past]) - y[~past])) < 0.2
+
+
+def test_with_a_time_a_word_that_first_appears_late_has_its_whole_effect():
+    X, y, days = dated_reviews()
+    is_recalled, past = (days > 180) & (np.arange(3000) % 3 == 0), days < 290
+    X.loc[is_recalled, "review"] += " recalled"
+    y -= 3 * is_recalled
+    errors = ELMRegressor(random_state=0).fit(X[past], y[past], time="day").predict(X) - y
+    assert abs(errors[~past & is_recalled].mean()) < 0.8

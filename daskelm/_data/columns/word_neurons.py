@@ -34,8 +34,11 @@ class WordNeurons:
         The weights were fitted to targets that were clipped to this range, less this centre.
     precision : array of shape (n_features,)
         How firmly the rows so far hold each weight. A model for prediction alone lacks it.
-    fold_weights : array of shape (n_folds, n_features, n_outputs)
-        During a fit, the weights that were solved without each fold.
+    fold_weights : array of shape (n_cuts, n_folds, n_features, n_outputs)
+        During a fit, the weights that were solved on the rows before each cut, without each fold.
+    cuts
+        In a forecast, the sorted times at which backtests begin. A row takes the weights of the
+        last cut before it, or else of the first. Without any, one cut follows all rows.
     folds_by_text
         Whether equal texts share a fold, as they must if rows are copies.
     unit_weight
@@ -49,6 +52,7 @@ class WordNeurons:
     centre: Floats
     precision: Floats | None = None
     fold_weights: Floats | None = None
+    cuts: Floats | None = None
     folds_by_text: bool = False
     unit_weight: float = 1.0
 
@@ -63,8 +67,12 @@ class WordNeurons:
         features = self.vocabulary.features(cells.spellings)
         if self.fold_weights is None or block.position is None:
             return (features @ self.weights)[cells.rows]
-        by_fold = np.stack([features @ weights for weights in self.fold_weights])
-        return by_fold[folds_of(block, cells, self.folds_by_text, len(by_fold)), cells.rows]
+        folds = folds_of(block, cells, self.folds_by_text, self.fold_weights.shape[1])
+        periods = np.full(len(folds), len(self.fold_weights) - 1)
+        if self.cuts is not None and block.time is not None:
+            periods = np.searchsorted(self.cuts[1:], block.time, "right")
+        scores = [[features @ weights for weights in by_fold] for by_fold in self.fold_weights]
+        return np.array(scores)[periods, folds, cells.rows]
 
     def strongest(self, output: int, sign: int, count: int) -> list[str]:
         """Return the features that move an output's scores most in one direction, over all rows."""
