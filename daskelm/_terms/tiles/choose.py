@@ -21,7 +21,7 @@ from daskelm._data.codes.coded import Coded
 from daskelm._data.codes.identifiers import MAX_RANKED_INTEGERS
 from daskelm._data.rows.runtime import Map
 from daskelm._math.arrays import Floats, Ints, spans
-from daskelm._math.losses.base import Loss
+from daskelm._math.losses.base import MAX_SCORE_STEP, Loss
 from daskelm._terms.tiles import kernels
 from daskelm._terms.tiles.backfit import ScaledDerivatives
 from daskelm._terms.tiles.budget import TileBudget, power_of_two
@@ -36,6 +36,8 @@ _MAX_MONOTONE_AXES = 3  # A tiling drops further ones, since they all share the 
 _MAX_MONOTONE_BINS = 512
 _MIN_STEP_FUNCTIONS = 16  # The other axes are never hashed to fewer combinations.
 
+# Each axis is credited with this share of the mean wins, so that early winners shut no other out.
+_EXPLORATION = 0.5
 _MAX_ROUNDS = 32  # Each keeps an equal share of the tilings.
 # So many candidates are tried for each tiling. The gain grows with about their logarithm, and the
 # time in proportion. Many outputs get fewer, to keep the look-ups of tiles to a few seconds.
@@ -91,8 +93,9 @@ class CandidateSampler:
         n_axes = n_axes.clip(max=max_axes)[:, None]
 
         # Sorting by exponential waiting times draws axes without replacement, in proportion to
-        # their wins plus one. The axes that a mutant has already come first.
-        waits = rng.exponential(size=shapes.shape) / (1 + np.count_nonzero(self._winners, axis=0))
+        # their wins plus a credit. The axes that a mutant has already come first.
+        wins = np.count_nonzero(self._winners, axis=0)
+        waits = rng.exponential(size=shapes.shape) / (1 + wins + _EXPLORATION * wins.mean())
         ranks = np.where(shapes > 0, -1, waits).argsort(axis=1).argsort(axis=1)
         # The number of bins is log-uniform. A limit of twice the codes often gives a bin to each.
         # The more axes a shape has, the fewer bins it gets along each.
@@ -183,6 +186,8 @@ def choose_tilings(
             sample.codes, *tiling, derivatives, shrinkage, sample.segments, n_segments
         )
 
+    # Under a log link, a tile far below its targets would take a step so long that it overflows.
+    max_step = np.inf if loss.has_identity_link else float(MAX_SCORE_STEP / scaled.score_unit)
     tiles_left = max_weights // len(sample.Y)
     chosen = []
     relative_gains = []
@@ -203,7 +208,7 @@ def choose_tilings(
         new = [(*candidates.one(i), float(_SHRINKAGES[gains[i].argmax()])) for i in winners]
         mapping = threads if sample.Y.size >= _MIN_SCORES_FOR_THREADS else map
         for steps in mapping(partial(steps_of, derivatives), new):
-            scaled.changes -= learning_rate * steps
+            scaled.changes -= learning_rate * steps.clip(-max_step, max_step, out=steps)
         sampler.add_winners(shapes[winners])
         chosen += new
         tiles_left -= candidates.sizes[winners].sum()
