@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+from sklearn.metrics import mean_poisson_deviance
 
 from daskelm import ELMClassifier, ELMRegressor, load
 from daskelm._data.codes import identifiers
@@ -300,3 +301,16 @@ def test_sweeps_go_on_through_a_rise_of_the_loss_while_dimensions_drop_out(monke
     table = pd.DataFrame({"u": user, "i": item}).astype("category")
     model = regressor().fit(table[:20_000], target[:20_000])
     assert np.std(model.predict(table[20_000:]) - target[20_000:]) < 0.43
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_counts_whose_means_span_many_orders_keep_the_effects_of_all_identifiers(monkeypatch, seed):
+    limit_tilings(monkeypatch, 128)
+    rng = np.random.default_rng(seed)
+    user, item = rng.integers(400, size=20_000), rng.integers(100, size=20_000)
+    means = 10 * np.exp(rng.normal(0, 0.7, 400)[user] + rng.normal(0, 2.2, 100)[item])
+    table, counts = pd.DataFrame({"user": user, "item": item}, dtype="category"), rng.poisson(means)
+    model = regressor(loss="poisson").fit(table[:16_000], counts[:16_000])
+    predicted = model.predict(table[16_000:])
+    assert mean_poisson_deviance(counts[16_000:], predicted) < 3  # The truth has 1.
+    assert predicted.sum() == pytest.approx(counts[16_000:].sum(), rel=0.03)

@@ -2,7 +2,8 @@
 
 Two kinds of column call for them. A pair of columns may have too many combinations of levels for
 tiles to learn; such pairs get vectors if a quick trial shows that they interact. And a column
-may have more levels than tiles can tell apart; it gets an effect for each level.
+may have more levels than tiles can tell apart; it gets an effect for each level. Under
+a log link, so do all columns of many levels.
 
 An *axis* is one way to code a column as whole numbers, each of which counts as a level here.
 *Tiles* are the term before this one, which has a weight for each cell of grids over a few axes. The
@@ -137,7 +138,16 @@ class FactorStage(Stage):
         """Try pairs on the sample, then undecided ones on all rows, and fit those that remain."""
         table, candidates = data.table, list(_candidate_axes(data))
         pairs = _candidate_pairs(candidates, data) if table.is_automatic else []
-        large = [candidate for candidate in candidates if candidate.is_large]
+        # Under a log link, identifiers make the rows' curvatures differ by orders of magnitude, and
+        # no one penalty suits all tiles. So the levels' effects are taken out before those.
+        categories = [candidate for candidate in candidates if candidate.axis.edges is None]
+        has_identifiers = any(category.n_levels > _MIN_IDENTIFIERS for category in categories)
+        come_first = has_identifiers and data.training.loss.has_log_link and table.is_automatic
+        with_effects = [
+            category
+            for category in categories
+            if category.is_large or (come_first and category.n_levels >= _MIN_LEVELS)
+        ]
         linked = _interacting_in_sample(pairs, data) if pairs else []
         undecided = []
         if data.training.sample_share < 1:
@@ -147,21 +157,22 @@ class FactorStage(Stage):
         # leave the vectors too little. So these come first, and the tiles are then chosen anew.
         earlier = data.without_last_term or data
         if (linked or undecided) and (problem := _problem(earlier)):
-            tried = _in_solving_order(large, *linked, *undecided)
+            tried = _in_solving_order(with_effects, *linked, *undecided)
             with _tuner(earlier, [member.axis for member in tried], problem) as tuner:
                 for a, b in undecided:
                     if tuner.only([tried.index(a), tried.index(b)]).shows_interaction():
                         linked.append((a, b))
                 if linked:
-                    used = _in_solving_order(large, *linked)
+                    used = _in_solving_order(with_effects, *linked)
                     tuner = tuner.only([tried.index(member) for member in used])
                     if factors := _search(tuner, used, linked, table):
                         return Addition(factors, precedes_last=True)
-        if large and (problem := _problem(data)):
-            used = _in_solving_order(large)
-            with _tuner(data, [member.axis for member in used], problem) as tuner:
+        rows = earlier if come_first else data
+        if with_effects and (problem := _problem(rows)):
+            used = _in_solving_order(with_effects)
+            with _tuner(rows, [member.axis for member in used], problem) as tuner:
                 if factors := _search(tuner, used, [], table):
-                    return Addition(factors)
+                    return Addition(factors, precedes_last=come_first)
         return None
 
 
