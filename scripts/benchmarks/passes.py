@@ -51,6 +51,7 @@ def run(train: Path, test: Path, counts: Sequence[int], memory: str) -> None:
 def _measure(train: Path, test: Path, count: int, memory: str) -> tuple[np.ndarray, list[Any]]:
     from daskelm import load
     from daskelm._cli.main import main
+    from daskelm._terms.tiles.term import Tiles
 
     arguments = ["train", str(train), "-o", str(path := train.with_suffix(".elm")), "--json"]
     on_workers: list[Any] = [np.nan, ""]
@@ -72,7 +73,8 @@ def _measure(train: Path, test: Path, count: int, memory: str) -> tuple[np.ndarr
     model, X = load(path), pd.read_parquet(test).drop(columns="target")
     figures += [*on_workers, len(passes)]
     if passes and model.n_tilings_:
-        size = model._model.terms[1].weights.nbytes * (count or np.nan)
+        tiles = next(term for term in model._model.terms if isinstance(term, Tiles))
+        size = tiles.weights.nbytes * (count or np.nan)
         wall, cpu, n_bytes = np.median(passes[1:], axis=0)
         figures += [wall, cpu, passes[0][2] / size, n_bytes / size]
     predicted = model.predict_proba(X)[:, 1] if hasattr(model, "classes_") else model.predict(X)

@@ -29,7 +29,7 @@ def test_pairs_are_learned_and_explained(way, monkeypatch):
         X[SEEN], y[SEEN], **seen
     )
     predicted = model.predict(X[NEW], **new)
-    assert isinstance(model._model.terms[-1], Factors)
+    assert any(isinstance(term, Factors) for term in model._model.terms)
     assert np.std(predicted - y[NEW]) < 0.6
     assert model.validation_["rmse"] == pytest.approx(np.std(predicted - y[NEW]), rel=0.3)
     np.testing.assert_allclose(model.predict_contributions(X[NEW], **new).sum(axis=1), predicted)
