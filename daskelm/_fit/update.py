@@ -197,10 +197,12 @@ def _n_held_out(old: Model, new: NewRows) -> int:
 def _solve_in_turn(terms: Sequence[Term], rows: TrainingRows) -> tuple[Term, ...]:
     """Solve each term on top of all the others, with its present weights as the prior.
 
+    Terms that can follow a change in all rows go first, or the few levels at hand would take it.
     The dense term goes last, so that what is particular to a new level goes to that level.
     """
     solved, prior = list(terms), Prior(keeps_weights=True)
-    for index in [*range(1, len(solved)), 0]:
+    order = sorted(range(1, len(terms)), key=lambda index: not terms[index].follows_common_changes)
+    for index in [*order, 0]:
         others = [term.for_prediction() for place, term in enumerate(solved) if place != index]
         solved[index] = solved[index].solve(rows.apply(plus_terms, others), prior)
     return tuple(solved)
