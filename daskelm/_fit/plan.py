@@ -11,6 +11,7 @@ may follow, which look their weights up: above all *tiles*, the cells of grids c
 """
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -115,6 +116,9 @@ class Plan:
             cost += self.dense.plain_cost(self.size, splitter)
         for stage in self.stages:
             cost += stage.cost(table)
+        for last, stage in pairwise(self.stages):
+            if stage.may_precede_last(table):
+                cost += replace(last.cost(table), client_bytes=0, temporary_bytes=0)
         return cost + self.timing.cost if self.timing else cost
 
     @property
@@ -281,6 +285,7 @@ def _facts(
         table.n_outputs,
         examples,
         shares,
+        has_log_link=settings.readout.objective.has_log_link,
         n_tilings=None if settings.tilings in ("auto", 0) else int(settings.tilings),
         is_automatic=settings.tilings == "auto",
         has_few_events=is_sparse and table.has_few_events,

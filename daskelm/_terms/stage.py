@@ -58,6 +58,7 @@ class TableFacts:
     n_outputs: int
     examples: Block | None
     shares: SampleShares
+    has_log_link: bool
     n_tilings: int | None
     is_automatic: bool
     has_few_events: bool
@@ -155,6 +156,10 @@ class Stage(ABC):
     def cost(self, table: TableFacts) -> Cost:
         """Return the cost of choosing and solving the term twice, which by default is slight."""
         return Cost()
+
+    def may_precede_last(self, table: TableFacts) -> bool:
+        """Return whether its `Addition` may do so, for which the stage before it runs again."""
+        return False
 
     def solver(self, table: TableFacts) -> str | None:
         """Return the name of the term's solver, if the dry run should show it."""

@@ -128,11 +128,15 @@ class FactorStage(Stage):
             return Cost()
         pair = _likeliest_pair(table, table.examples) if table.is_automatic else {}
         n_levels = dict(pair)
+        min_levels = _MIN_IDENTIFIERS if table.has_log_link else MAX_TILE_CODES
         for column, category in table.columns.categories.items():
-            if len(category.levels) >= MAX_TILE_CODES or column in pair:
+            if len(category.levels) >= min_levels or column in pair:
                 n_levels[column] = len(category.levels)
         sizes = [min(count, table.n_rows) for count in n_levels.values()]
         return _cost(table, sizes, has_vectors=bool(pair)) if sizes else Cost()
+
+    def may_precede_last(self, table: TableFacts) -> bool:
+        return table.is_automatic and self.cost(table) != Cost()
 
     def choose(self, data: StageData) -> Addition | None:
         """Try pairs on the sample, then undecided ones on all rows, and fit those that remain."""
@@ -142,7 +146,7 @@ class FactorStage(Stage):
         # no one penalty suits all tiles. So the levels' effects are taken out before those.
         categories = [candidate for candidate in candidates if candidate.axis.edges is None]
         has_identifiers = any(category.n_levels > _MIN_IDENTIFIERS for category in categories)
-        come_first = has_identifiers and data.training.loss.has_log_link and table.is_automatic
+        come_first = has_identifiers and table.has_log_link and table.is_automatic
         with_effects = [
             category
             for category in categories
