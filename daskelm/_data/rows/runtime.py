@@ -159,14 +159,18 @@ def map_with_pool(
         while not errors and (index := next(indices)) < len(items):
             try:
                 results[index] = function(items[index])
-            except BaseException as error:
+            except Exception as error:
                 errors[index] = error
 
     helpers = [pool.submit(work) for _ in range(min(n_workers, len(items)) - 1)]
-    work()
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+    try:
+        work()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+    except BaseException as interrupt:
+        errors[-1] = interrupt  # This stops the helpers.
+        raise
     if errors:
         raise errors[min(errors)]
     return results

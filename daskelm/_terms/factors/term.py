@@ -211,6 +211,7 @@ class Factors(Term):
             require_floats(
                 table, axis.max_code + 1, n_outputs, 1 + (self.rank if index in linked else 0)
             )
+            require(table.dtype == np.float32 and table.flags.c_contiguous)
         if posterior := self.posterior:
             require_floats(np.array([posterior.curvature, posterior.noise]), 2, n_outputs)
             by_axis = zip(self.tables, posterior.precisions, posterior.penalties, strict=True)
