@@ -314,3 +314,10 @@ def test_counts_whose_means_span_many_orders_keep_the_effects_of_all_identifiers
     predicted = model.predict(table[16_000:])
     assert mean_poisson_deviance(counts[16_000:], predicted) < 3  # The truth has 1.
     assert predicted.sum() == pytest.approx(counts[16_000:].sum(), rel=0.03)
+
+
+def test_tables_in_another_layout_score_the_same():
+    factors = factors_of(fitted())
+    other = replace(factors, tables=tuple(np.asfortranarray(t, float) for t in factors.tables))
+    numbers = fitted()._model.columns.read(Block(X[TEST])).X
+    np.testing.assert_array_equal(other.scores(numbers), factors.scores(numbers))

@@ -79,6 +79,11 @@ class Factors(Term):
     posterior: FactorPosterior | None = None
     trial: FactorTrial | None = None
 
+    def __post_init__(self) -> None:
+        # A file may hold its arrays in any layout, and the kernels read only this one.
+        tables = tuple(np.ascontiguousarray(table, np.float32) for table in self.tables)
+        object.__setattr__(self, "tables", tables)
+
     @classmethod
     def of(cls, axes: tuple[Axis, ...], trial: FactorTrial, problem: FactorProblem) -> "Factors":
         """Make the term from a solver's state, with the trial's factor on the products."""
@@ -122,7 +127,7 @@ class Factors(Term):
         assert posterior
         noise = posterior.noise[:, None]
         prior_variances = tuple(
-            (noise / penalty / unpacked(precision)).astype(np.float32)
+            (noise / penalty / unpacked(precision)).astype(np.float32, order="C")
             for penalty, precision in zip(posterior.penalties, posterior.precisions, strict=True)
         )
         state = FactorState(self.links, self.tables, prior_variances, ())
@@ -211,7 +216,6 @@ class Factors(Term):
             require_floats(
                 table, axis.max_code + 1, n_outputs, 1 + (self.rank if index in linked else 0)
             )
-            require(table.dtype == np.float32 and table.flags.c_contiguous)
         if posterior := self.posterior:
             require_floats(np.array([posterior.curvature, posterior.noise]), 2, n_outputs)
             by_axis = zip(self.tables, posterior.precisions, posterior.penalties, strict=True)
