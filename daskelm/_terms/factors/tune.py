@@ -105,7 +105,10 @@ class FactorTuner:
             relaxation = _relaxation(latest.noise) if is_relaxed else 1.0
             state = sweep(latest.state, self.problem, self.rows, latest.noise, relaxation)
             is_used = _strengths(state) > _MIN_STRENGTH
-            latest = self._validated(state if is_used.all() else state.with_dimensions(is_used))
+            del latest  # A state may be very large.
+            if not is_used.all():
+                state = state.with_dimensions(is_used)
+            latest = self._validated(state)
             gain = best.loss - latest.loss
             if gain > 0:
                 best = latest
