@@ -129,8 +129,8 @@ def _fit(
 ) -> WordNeurons | None:
     """Return a column's word neurons, with the penalty that suits one fold best.
 
-    With ``cuts``, the folds have weights for each, from the rows before it. With ``by_text``, equal
-    texts share a fold.
+    For each of the ``cuts``, the folds' weights are solved on the rows before it. With ``by_text``,
+    equal texts share a fold.
     """
     known_rows = np.ones((1, len(sample)), bool) if cuts is None else sample.time < cuts[:, None]
     is_early = known_rows[0]

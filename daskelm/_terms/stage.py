@@ -158,7 +158,7 @@ class Stage(ABC):
         return Cost()
 
     def may_precede_last(self, table: TableFacts) -> bool:
-        """Return whether its `Addition` may do so, for which the stage before it runs again."""
+        """Return whether the term may go before the last one, which is then chosen again."""
         return False
 
     def solver(self, table: TableFacts) -> str | None:

@@ -38,7 +38,7 @@ class WordNeurons:
         During a fit, the weights that were solved on the rows before each cut, without each fold.
     cuts
         In a forecast, the sorted times at which backtests begin. A row takes the weights of the
-        last cut before it, or else of the first. Without any, one cut follows all rows.
+        last cut before it, or else of the first. Otherwise ``None``, and ``n_cuts`` is 1.
     folds_by_text
         Whether equal texts share a fold, as they must if rows are copies.
     unit_weight

@@ -6,7 +6,7 @@ may have more levels than tiles can tell apart; it gets an effect for each level
 a log link, so do all columns of many levels.
 
 An *axis* is one way to code a column as whole numbers, each of which counts as a level here.
-*Tiles* are the term before this one, which has a weight for each cell of grids over a few axes. The
+*Tiles* are the term chosen before, which has a weight for each cell of grids over a few axes. The
 validation rows' ``base`` is the score that the earlier terms give them.
 """
 
@@ -143,14 +143,14 @@ class FactorStage(Stage):
         table, candidates = data.table, list(_candidate_axes(data))
         pairs = _candidate_pairs(candidates, data) if table.is_automatic else []
         # Under a log link, identifiers make the rows' curvatures differ by orders of magnitude, and
-        # no one penalty suits all tiles. So the levels' effects are taken out before those.
+        # no one penalty suits all tiles. So the levels' effects are fitted before the tiles.
         categories = [candidate for candidate in candidates if candidate.axis.edges is None]
         has_identifiers = any(category.n_levels > _MIN_IDENTIFIERS for category in categories)
-        come_first = has_identifiers and table.has_log_link and table.is_automatic
+        effects_precede_tiles = has_identifiers and table.has_log_link and table.is_automatic
         with_effects = [
             category
             for category in categories
-            if category.is_large or (come_first and category.n_levels >= _MIN_LEVELS)
+            if category.is_large or (effects_precede_tiles and category.n_levels >= _MIN_LEVELS)
         ]
         linked = _interacting_in_sample(pairs, data) if pairs else []
         undecided = []
@@ -158,7 +158,7 @@ class FactorStage(Stage):
             undecided = [pair for pair in pairs if pair not in linked and _needs_more_rows(pair)]
             undecided = undecided[:_MAX_UNDECIDED_PAIRS]
         # Tiles that were fitted amid the pairs' effects have learned those rows by heart, and would
-        # leave the vectors too little. So these come first, and the tiles are then chosen anew.
+        # leave the vectors too little. So the vectors come first, and then new tiles.
         earlier = data.without_last_term or data
         if (linked or undecided) and (problem := _problem(earlier)):
             tried = _in_solving_order(with_effects, *linked, *undecided)
@@ -171,12 +171,12 @@ class FactorStage(Stage):
                     tuner = tuner.only([tried.index(member) for member in used])
                     if factors := _search(tuner, used, linked, table):
                         return Addition(factors, precedes_last=True)
-        rows = earlier if come_first else data
+        rows = earlier if effects_precede_tiles else data
         if with_effects and (problem := _problem(rows)):
             used = _in_solving_order(with_effects)
             with _tuner(rows, [member.axis for member in used], problem) as tuner:
                 if factors := _search(tuner, used, [], table):
-                    return Addition(factors, precedes_last=come_first)
+                    return Addition(factors, precedes_last=effects_precede_tiles)
         return None
 
 

@@ -281,14 +281,21 @@ class AxisStep:
         """Add each row of the piece to the ``sums`` at its place, which stands for its level."""
         state = self.state
         links = () if self.is_warm_up else state.links
-        for batch in spans(len(piece), max(BATCH_SCORES // len(piece.Y), 1)):
+        for batch in spans(len(piece), BATCH_SCORES // len(piece.Y)):
             rows = piece.run(batch)
             effects, products = effects_and_products(state.tables, links, rows.codes)
-            derivatives = map(
-                np.ascontiguousarray, self.problem.derivatives(rows, effects + products)
+            gradients, curvatures = self.problem.derivatives(rows, effects + products)
+            input_table, input_variances, input_levels = self._inputs(rows.codes)
+            kernels.accumulate(
+                places[batch],
+                input_table,
+                input_variances,
+                input_levels,
+                not self.is_warm_up,
+                np.ascontiguousarray(gradients),
+                np.ascontiguousarray(curvatures),
+                sums,
             )
-            inputs = self._inputs(rows.codes)
-            kernels.accumulate(places[batch], *inputs, not self.is_warm_up, *derivatives, sums)
 
     def _inputs(self, codes: Ints) -> tuple[Floats, Floats, Ints]:
         """Return a table of the rows' inputs, one of their variances, and each row's place there.
@@ -361,7 +368,7 @@ def _solve_pieces(
 
 def _whiten(vectors: Floats, weights: Floats) -> None:
     """Make the dimensions of weighted vectors uncorrelated and of the initial size, in place."""
-    batches = list(spans(len(vectors), BATCH_SCORES))  # They spare copies of a large table.
+    batches = list(spans(len(vectors), _BATCH_LEVELS))  # They spare copies of a large table.
     grams = [vectors[batch].T @ (vectors[batch] * weights[batch, None]) for batch in batches]
     gram = np.sum(grams, axis=0) / (weights.sum() or 1)
     gram += (_WHITENING_JITTER * gram.trace() or 1) * np.eye(len(gram))

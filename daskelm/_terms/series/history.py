@@ -111,10 +111,12 @@ class CellGrid:
         """Return the history of whole series, given their cells' sums."""
         n_rows, weights = sums[:, :2].T.reshape(2, -1, self.n_steps)
         row_weights = weights / np.where(n_rows > 0, n_rows, np.nan)
-        usual_weights = pd.DataFrame(row_weights).median(axis=1).to_numpy()
+        # Sorting puts NaN last, and gives each series' median far sooner than `np.nanmedian`.
+        middles = np.count_nonzero(n_rows, axis=1, keepdims=True) // 2
+        median_weights = np.take_along_axis(np.sort(row_weights), middles, axis=1)
         # Class weights differ from step to step too, but say nothing of how much a step tells.
         least_share = 0 if coupling.kind == "logit" else _NEGLIGIBLE_WEIGHT
-        is_known = row_weights > least_share * usual_weights[:, None]
+        is_known = row_weights > least_share * median_weights
         means = sums[:, 2:] / np.where(is_known, weights, np.nan).reshape(-1, 1)
         means = means.reshape(-1, self.n_steps, 2, self.n_outputs).transpose(2, 0, 3, 1)
         history = means.reshape(2, -1, self.n_steps)  # So far its second part has the effects.
