@@ -88,9 +88,10 @@ class Factors(Term):
     def of(cls, axes: tuple[Axis, ...], trial: FactorTrial, problem: FactorProblem) -> "Factors":
         """Make the term from a solver's state, with the trial's factor on the products."""
         state, noise = trial.state, trial.noise
+        effect_scale, product_scale = trial.scales
         tables, penalties, precisions = [], [], []
         for axis, table in enumerate(state.tables):
-            scales = np.r_[1, np.full(table.shape[2] - 1, trial.product_scale)]
+            scales = np.r_[effect_scale**2, np.full(table.shape[2] - 1, product_scale)]
             tables.append(table * np.sqrt(scales, dtype=np.float32))
             # The prior of the rarest levels suits new ones.
             prior_variance = state.prior_variances[axis][-1]

@@ -4,14 +4,15 @@ An *axis* is a column whose values are coded as levels. Each level has an *effec
 levels of two *linked* axes also have a vector each, whose dot product adds to the score, and whose
 length is the *rank*. A *sweep* solves each axis once, with the others held fixed.
 
-The validation rows decide whether a link is worth having, the rank, the number of sweeps, a factor
-on the dot products, and the noise variance from which the penalties follow.
+The validation rows decide whether a link is worth having, the rank, the number of sweeps, factors
+on the effects and the dot products, and the noise variance from which the penalties follow.
 """
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import minimize
 
 from daskelm._data.codes.coded import Coded
 from daskelm._math.arrays import Floats
@@ -34,9 +35,9 @@ _MIN_RELATIVE_GAIN = 0.005  # A sweep that adds less than this share to the gain
 # second, a higher rank is tried.
 _MIN_STRENGTH = 1e-3
 _FULL_STRENGTH = 0.05
-# These factors on the dot products are tried. Where the rows are few and noisy, the penalties
-# shrink the products too much.
-_PRODUCT_SCALES = 2 ** np.arange(-2, 1.5, 0.25)
+# The effects and the dot products are each multiplied by a factor in this range. Where the rows are
+# few and noisy, the penalties shrink them too much.
+_SCALE_RANGE = 0.25, 2.5
 
 
 class FactorTrial(NamedTuple):
@@ -44,8 +45,8 @@ class FactorTrial(NamedTuple):
 
     Attributes
     ----------
-    product_scale
-        The best factor on the dot products, with which the other fields are computed.
+    scales : array of shape (2,)
+        The best factors on the effects and on the dot products. The later fields include them.
     scores : array of shape (n_outputs, n_validation_rows)
         The whole scores, including those that the rows had without factors.
     loss
@@ -55,7 +56,7 @@ class FactorTrial(NamedTuple):
     """
 
     state: FactorState
-    product_scale: float
+    scales: Floats
     scores: Floats
     loss: float
     noise: Floats
@@ -127,18 +128,22 @@ class FactorTuner:
         return warmed_up(self.problem, self.rows, links, rank, self.seed)
 
     def _validated(self, state: FactorState) -> FactorTrial:
-        """Return the state's trial, with the best of the factors on its products."""
-        rows = self.validation
-        effects, products = effects_and_products(state.tables, state.links, rows.codes)
-        scores = [
-            rows.base + (self.problem.unit * (effects + scale * products)).T
-            for scale in _PRODUCT_SCALES
-        ]
-        losses = list(map(self.comparison.total_loss, scores))
-        best = int(np.argmin(losses))
-        scale = float(_PRODUCT_SCALES[best])
-        noise = self.problem.noise(rows, effects + scale * products)
-        return FactorTrial(state, scale, scores[best], losses[best], noise)
+        """Return the state's trial, with the factors on its two parts that validate best."""
+        rows, unit = self.validation, self.problem.unit
+        parts = np.array(effects_and_products(state.tables, state.links, rows.codes))
+        # The minimiser's tolerances suit a loss of about 1.
+        weights = rows.weights / len(rows) / np.mean(self.problem.curvature * unit**2)
+
+        def objective(scales: Floats) -> tuple[float, Floats]:
+            scores = rows.base.T + unit * np.tensordot(scales, parts, 1)
+            losses, gradients = self.problem.loss(scores, rows.Y.T)
+            return weights @ losses, np.tensordot(parts, weights[:, None] * unit * gradients)
+
+        scales = minimize(objective, np.ones(2), jac=True, bounds=[_SCALE_RANGE] * 2).x
+        factor_scores = np.tensordot(scales, parts, 1)
+        scores = rows.base + (unit * factor_scores).T
+        noise = self.problem.noise(rows, factor_scores)
+        return FactorTrial(state, scales, scores, self.comparison.total_loss(scores), noise)
 
 
 def _relaxation(noise: Floats) -> float:
