@@ -4,6 +4,11 @@ The decision rests on the column's `Tally`, which counts its distinct texts over
 is a text that spells no missing value, boolean, number or date. A *level* is one value of a
 category, and may have several spellings. The commonest levels get a one-hot *indicator* each, and
 the rest are *pooled* in one more. A category is *declared* if the user gave it that type.
+
+A column's *kind* is the class of its encoder. Its *notation* says how words such as "$1,200" or
+"31/01/2024" can be read as *quantities*, which are numbers or times. ``tally.parsed`` is the tally
+after that reading, and its ``meanings`` count the rows that are missing, numbers, booleans, times
+and words. *Weight* means sample weight.
 """
 
 import re
@@ -40,17 +45,18 @@ from daskelm._math.arrays import Floats, Ints
 
 MAX_INDICATORS = 100  # The cost of a fit grows with the square of the number of inputs.
 # Unseen levels get the pooled indicator too. If it pooled only a few common levels, their effects
-# would pass to every unseen one, so those few get their own indicators beyond the limit.
+# would pass to every unseen level. So fewer than this many get their own, despite the limit above.
 _MIN_POOLED_LEVELS = 20
 # A level needs this many rows to get an indicator or, in a short table, one row in this many.
 _MIN_INDICATOR_ROWS = 5
 _SHORT_TABLE_DIVISOR = 20
-# Indicators that together cover less of the weight explain next to nothing, so only a few are kept.
+# Indicators that together cover less than this share of the weight explain next to nothing, so only
+# a few of them are kept.
 _MIN_COVERED_SHARE = 0.01
 _MAX_RARE_INDICATORS = 5
 _MIN_IDENTIFIERS = 20  # With fewer distinct words, a short table may simply have no repeats yet.
-# A column whose distinct values are a greater share of its rows is an identifier or a quantity. A
-# model that keeps all levels allows more, since it can use an identifier as soon as it repeats.
+# A column with more distinct values per row than this is an identifier or a quantity. The limit is
+# higher for a model that keeps all levels, since that can use an identifier as soon as it repeats.
 _MAX_DISTINCT_SHARE = 0.9
 _MAX_DISTINCT_SHARE_WITH_ALL_LEVELS = 0.99
 _MIN_RECURRING_ROWS = 3  # A word among numbers that has fewer rows is taken for a mistake.
@@ -81,7 +87,9 @@ class RankedLevels(NamedTuple):
 def infer_kind(tally: Tally, all_levels: bool) -> type[Encoder]:
     """Return the class of encoder that suits a column, or raise a `UserError` if none does.
 
-    ``all_levels`` says whether the model keeps the rare levels of categories too.
+    ``all_levels`` says whether the model keeps the rare levels of categories too. A tally has
+    ``overflowed`` if its words were too many or too long to keep, and is not ``complete`` if its
+    texts leave out some of the column's numbers or times.
     """
     if tally.overflowed:
         return Text
@@ -117,7 +125,7 @@ def fit_encoder(
     all_levels: bool,
     max_indicators: int = MAX_INDICATORS,
 ) -> Encoder:
-    """Return the encoder of a column. That of a time has no calendar cycles yet.
+    """Return the encoder of a column. The caller adds any calendar cycles to a `Time` encoder.
 
     Parameters
     ----------
@@ -126,7 +134,7 @@ def fit_encoder(
     gap_share
         The share of the weight in which the column is missing.
     row_weight
-        The weight that counts as one row.
+        The sample weight that counts as one row, where a level needs some number of rows.
     all_levels
         Whether a category also keeps the levels that get no indicator.
     max_indicators
@@ -139,7 +147,7 @@ def fit_encoder(
         case_sensitive = tally.declared or are_identifiers(tally.words)
         return fit_category(tally, row_weight, all_levels, max_indicators, case_sensitive)
     parsed = tally.parsed
-    # A typed column has no texts, and parsing none for each of thousands of columns adds up.
+    # A column of a numeric dtype has no texts. Parsing even none is slow for thousands of columns.
     if parsed.texts and (np.abs(as_cells(parsed.texts).values) >= MAX_MAGNITUDE).any():
         raise UserError(f"X has infinity, or a value beyond 1e150, in column {tally.name!r}.")
     if kind is Time and parsed.time_summary:
@@ -167,7 +175,7 @@ def fit_category(
     indicator_weights = np.add.reduceat(weights, np.arange(min(n_common + 1, len(texts))))
 
     n_kept = len(texts) if all_levels else n_common
-    # A title or a name from a single row teaches nothing, and must not be stored.
+    # A title or a name from a single row teaches nothing, and a saved model must not reveal it.
     is_text = n_kept > n_common and not tally.declared and are_phrases(texts)
     if n_kept > _MAX_LEVELS_WITH_SINGLETONS or is_text:
         n_kept = max(int(np.sum(row_counts > 1)), n_common)
@@ -192,7 +200,8 @@ def rank_levels(tally: Tally, case_sensitive: bool) -> RankedLevels:
     keys = level_keys(as_cells(tally.texts), _matching(tally), case_sensitive)
     encoded = keys.take(spelling_order).dictionary_encode()
     groups = np.asarray(encoded.indices)
-    # Arrow numbers the keys as it meets them, so a new maximum is a level's commonest spelling.
+    # The spellings of one level share a key, and Arrow numbers the keys as it meets them. The
+    # spellings are sorted commonest first, so each new maximum is a level's commonest spelling.
     is_commonest = np.diff(np.maximum.accumulate(groups), prepend=-1) > 0
     weights = np.bincount(groups, tally.weights[spelling_order])
     group_order = _order_by_weight(weights, encoded.dictionary)
@@ -276,7 +285,7 @@ def recurring_words(tally: Tally) -> str | None:
 
 
 def _is_mostly_quantities(tally: Tally) -> bool:
-    """Return whether at least half of the cells are numbers or times, or some have a notation."""
+    """Return whether a column has a notation, or at least half of its values are quantities."""
     _, n_numbers, n_booleans, n_times, n_words = tally.parsed.meanings
     return bool(n_numbers + n_times >= n_booleans + n_words or tally.notation != PLAIN)
 
@@ -312,9 +321,10 @@ def _unclear_date_error(name: str, text: str) -> UserError:
 
 
 def read_without_encoder(cells: Cells, name: str) -> Cells:
-    """Return cells with their amounts and dates in plain form, judging by these cells alone.
+    """Return the cells with their amounts and dates rewritten as plain numerals and ISO dates.
 
-    This serves for a column that has no encoder, such as a target.
+    The notation is found from these cells alone. This serves for a column that has no encoder,
+    such as a target. ``name`` is the column's name, for messages.
     """
     if not cells.first(Meaning.WORD):
         return cells

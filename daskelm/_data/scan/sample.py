@@ -1,11 +1,14 @@
 """Identify rows by hashes of their content, and keep a bounded random sample chosen by them.
 
 A row's *key* is a seeded 64-bit hash. The rows with the smallest keys are a uniform sample of the
-distinct rows (a bottom-k sample), and the samples of two blocks of rows merge into that of both.
+distinct rows (a bottom-k sample). A table is read one `Block` of rows at a time, and the samples of
+two blocks merge into the sample of all their rows.
 
 Keys are needed before anything is known about the columns. So they are computed from each cell's
 *fingerprint*, a float that needs no fitted encoder. The fingerprint of a number or a time is its
-value. That of other text is a hash of it, scaled to lie far beyond any ordinary number.
+value. Any other text is a *word*, whose fingerprint is its hash, scaled to lie far beyond any
+ordinary number. `Cells` holds a column's distinct texts as ``spellings``, and has in ``rows`` each
+row's index into them. A *typed* column has a dtype of numbers, booleans or times.
 """
 
 from dataclasses import dataclass, replace
@@ -44,7 +47,7 @@ def cell_fingerprints(cells: Cells) -> Floats:
     values = cells.values.copy()
     # Text such as "inf" or "1e999" may be a category's level, so it is hashed and not yet refused.
     is_hashed = (cells.meanings == Meaning.WORD) | (np.abs(values) >= MAX_MAGNITUDE)
-    # Saved models hold hashes for which every short text is a code.
+    # Saved models hold these hashes, so every short text must keep its letter case, even "No".
     hashes = hash_words(fold_case(cells.spellings.filter(is_hashed), short_words=()))
     # The hash's leading 52 bits become the mantissa of a float of about 1e76.
     values[is_hashed] = np.ldexp((hashes >> 12) + 2.0**52, 200)
@@ -65,7 +68,8 @@ def fingerprints(X: Matrix | pd.DataFrame) -> Matrix:
 def long_integer_keys(X: pd.DataFrame, columns: list[int]) -> Ints:
     """Return a hash of the long integers that each row has in these columns, or zero if none.
 
-    Fingerprints round such integers, so rows that differ only in them would get the same key.
+    A *long* integer is one that a float64 may round. Fingerprints are floats, so without this hash,
+    rows that differ only in such integers could get the same key.
     """
     keys = np.zeros(len(X), np.uint64)
     for column in columns:
@@ -82,7 +86,11 @@ def example_keys(input_keys: Ints, y: np.ndarray, seed: int) -> Ints:
 
 
 def target_keys(y: np.ndarray, seed: int) -> Ints:
-    """Return a key for each row's target. A flat ``y`` has labels, whose type does not matter."""
+    """Return a key for each row's target.
+
+    ``y`` is a matrix of numbers, or a flat array of class labels. A label's key does not depend on
+    its type, so 1, 1.0 and "1" have the same one.
+    """
     if y.ndim == 1:
         y = cell_fingerprints(Cells.of(y))[:, None]
     return hash_rows(y, seed + 1)
@@ -116,7 +124,7 @@ class Sample:
     @classmethod
     def of(cls, size: int, keys: Ints, block: Block) -> "Sample":
         """Keep the at most ``size`` rows of ``block`` that have the smallest distinct ``keys``."""
-        rows = Block(**block.per_row())  # A sample has no place among the blocks.
+        rows = Block(**block.per_row())  # This drops the block's number and start.
         sample = cls(size, keys, rows, np.ones(len(keys))).trimmed()
         return sample.with_fields(X=_with_simple_dtypes(sample.X))
 
@@ -139,7 +147,7 @@ class Sample:
     def trimmed(self) -> "Sample":
         """Merge the rows that have equal keys, and keep those with the ``size`` smallest keys."""
         # Sorting the keys alone is far quicker than finding their order, so that is found only for
-        # the rows that stay. The copies of a row then form a run.
+        # the rows that stay. In that order the copies of a row are adjacent, and form a *run*.
         sorted_keys = np.sort(self.keys)
         run_starts = np.flatnonzero(np.r_[True, np.diff(sorted_keys)])[: self.size]
         rows = np.flatnonzero(self.keys <= sorted_keys[run_starts[-1]])

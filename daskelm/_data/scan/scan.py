@@ -6,6 +6,9 @@ sampled row with its target. A *tally* counts the distinct texts in a column of 
 
 Rows are sampled by their *keys*, which are hashes of their cells' *fingerprints*. A fingerprint is
 a number's own value, or a hash of a text; see `daskelm._data.scan.sample`.
+
+From the scan each column gets an *encoder*, which reads its cells as numbers. A category's values
+are its *levels*, of which the commonest get one-hot *indicators*. A *gap* is a missing value.
 """
 
 import warnings
@@ -39,19 +42,19 @@ from daskelm._errors import UserError
 from daskelm._math.arrays import FLOAT_BYTES, Ints, Matrix
 
 SAMPLE_ROWS = 4000  # This is the length of the samples `Scan.inputs` and `Scan.pairs`.
-# A sample of wide rows is cut down to a number of bytes, but not below a number of rows. A request
-# for very many rows comes from training a hidden layer on them, which is worth more memory.
+# A sample of wide rows is cut down to a number of bytes, but not below a number of rows. A sample
+# of more rows than a small one has is for training a hidden layer, which is worth higher limits.
 _MAX_SMALL_SAMPLE_ROWS = 40_000
 _MAX_SMALL_SAMPLE_BYTES = 2**23
 _MIN_SMALL_SAMPLE_ROWS = 512
 MAX_SAMPLE_BYTES = 2**27
 MIN_SAMPLE_ROWS = 2000
 # From this many rows on, tiles (the model's piecewise-constant term) learn a category's levels as
-# well as one-hot indicators do, so that more than a few of those would only slow the fit.
+# well as one-hot indicators do, so that more than a few indicators would only slow the fit.
 _MIN_LONG_TABLE_ROWS = 500_000
 _MAX_LONG_TABLE_INDICATORS = 10
-# Where tiles are ruled out, only indicators tell levels apart. Their number squared, times the
-# rows, may then be this much.
+# In a model without tiles, only indicators tell levels apart. Their cost, which is
+# n_indicators**2 * n_rows multiplications, may then be this much.
 _INDICATOR_PRODUCTS = 3e10
 # A row's position is known only once all blocks are counted. Until then it is recorded as the
 # block's number times this stride, plus the row's number within the block.
@@ -102,9 +105,9 @@ class Scan(Sums):
     moments
         The mean, variance and range of each column.
     tallies
-        The `Tally` of each column, if X is a data frame.
+        If X is a data frame, its ``items`` are the `Tally` of each column.
     inputs
-        A sample of the distinct rows of X, without targets.
+        A sample of the distinct rows of X, without targets, and with the number of copies of each.
     examples
         A sample of rows with their targets.
     classes
@@ -127,9 +130,12 @@ class Scan(Sums):
     pairs: Sample | None = None
 
     def with_odd_columns(self, columns: Columns, all_levels: bool) -> Columns:
-        """Return the columns with their `Text` encoders and `Columns.splits`.
+        """Return the columns, with those marked that are free text or that must be split.
 
-        All ambiguous columns are refused here, in one message.
+        A column of free text or of row identifiers gets a `Text` encoder. A column is *split* if
+        words recur among its numbers or dates: those move to an appended categorical column.
+        ``all_levels`` says whether categories keep their rare levels. All ambiguous columns are
+        refused here, in one message.
         """
         encoders, splits, errors = dict(columns.encoders), {}, []
         for column, tally in enumerate(self.tallies.items if self.tallies else ()):
@@ -147,7 +153,7 @@ class Scan(Sums):
         return columns.appending(len(splits), encoders=encoders, splits=columns.splits | splits)
 
     def with_read_moments(self, columns: Columns) -> "Scan":
-        """Return the scan with the moments of what these columns read, and not of fingerprints.
+        """Return the scan with the moments of the encoded values, and not of the fingerprints.
 
         The two differ for times, whose fingerprints are in UTC and not local, and for texts such as
         "$1,200", whose fingerprints are hashes. The tallies have the right moments for those.
@@ -170,7 +176,7 @@ class Scan(Sums):
 
     @property
     def indicators_in_place_of_tiles(self) -> int:
-        """How many do if the best model turns out to allow no tiles."""
+        """How many levels get an indicator if tiles were wanted, but do not suit the table."""
         tallies = self.tallies.items if self.tallies else ()
         n_wide = sum(len(tally.texts) > MAX_INDICATORS for tally in tallies)
         affordable = min(np.sqrt(_INDICATOR_PRODUCTS / self.n_rows), MAX_DENSIFIED_COLUMNS)
@@ -179,7 +185,8 @@ class Scan(Sums):
     def fit_columns(self, columns: Columns, all_levels: bool, max_indicators: int) -> Columns:
         """Return the columns with an encoder and a range for each.
 
-        ``all_levels`` makes categories keep their rare levels.
+        ``all_levels`` makes categories keep their rare levels. About ``max_indicators`` levels of
+        each category may get an indicator.
         """
         moments = self.moments
         assert moments is not None
@@ -248,7 +255,7 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
         X = request.columns.read(block).X
         tallies = None
 
-    # The samples are drawn from the rows of positive weight, with a frame's cells as they came.
+    # The samples are drawn from the rows of positive weight, with a frame's cells not encoded.
     kept = block
     if block.position is None:
         kept = replace(block, position=block.index * _BLOCK_STRIDE + np.arange(len(block)))
@@ -295,7 +302,11 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
 
 
 def _sample_pairs(input_keys: Ints, y_keys: Ints) -> Sample:
-    """Return a block's `Scan.pairs`. The inputs' bits lead, so equal inputs stay together."""
+    """Return a block's `Scan.pairs`, given a key for each row's inputs and one for its target.
+
+    A pair's key begins with bits of the inputs' key. A sample keeps the smallest keys, so the pairs
+    with equal inputs are kept or dropped together.
+    """
     input_bits = (input_keys >> TARGET_BITS) << TARGET_BITS
     keys = input_bits | (y_keys >> (64 - TARGET_BITS))
     return Sample.of(SAMPLE_ROWS, keys, Block(np.empty((len(keys), 0))))
@@ -324,7 +335,8 @@ def tally_block(block: Block, columns: Columns) -> tuple[Matrix, Parts | None]:
     tallies = []
     for index, (_, column) in enumerate(frame.items()):
         name, encoder = columns.name(index), columns[index]
-        if isinstance(encoder, Text):  # Rows are equal if they differ only in what is left out.
+        if isinstance(encoder, Text):
+            # A column that the model leaves out is all zeros, so that it tells no rows apart.
             X[:, index] = cell_fingerprints(Cells.of(column)) if encoder.has_words else 0
             tallies.append(Tally(name, overflowed=True))
             continue

@@ -3,7 +3,9 @@
 Whether a column is a number, a date or a category can be decided only once all its rows are seen.
 Until then a `Tally` keeps each distinct text with its count. A *word* is a text that spells no
 missing value, boolean, plain number or ISO date. A *notation* says how words such as "$1,200" or
-"31/01/2024" can be read as quantities after all. A column is *typed* if its dtype is not text.
+"31/01/2024" can be read as *quantities*, which are numbers or times, after all. An *amount* is a
+number with a unit or grouped digits. A column is *typed* if its dtype is numeric, boolean or a
+time. `Cells` holds any other column as its distinct ``spellings``, with each row's index into them.
 """
 
 from contextlib import suppress
@@ -42,7 +44,7 @@ from daskelm._errors import UserError
 from daskelm._math.arrays import Bools, Floats
 
 MAX_LEVELS = 20_000_000  # A category's distinct values must all fit in memory.
-_MAX_PROSE_BYTES = 2**24
+_MAX_PROSE_BYTES = 2**24  # A column with more bytes of distinct sentences is free text.
 # Without this limit on a tally's distinct numbers or dates, memory would grow with the rows.
 MAX_QUANTITIES = 100_000
 # A sample of this many texts is enough to tell identifiers from amounts or dates.
@@ -66,7 +68,7 @@ class Tally:
         Whether ``texts`` covers every cell. It does not if some cells were typed, or if there were
         too many distinct numbers or dates to keep. Then only the words are kept.
     meanings : array of shape (5,)
-        The number of rows with each `Meaning`.
+        The number of rows with each `Meaning`: missing, number, boolean, timestamp and word.
     texts
         The distinct texts.
     is_word, rows, weights : arrays of shape (n_texts,)
@@ -80,7 +82,7 @@ class Tally:
         they are all kept as texts.
     overflowed
         Whether the distinct words were too many or too long to keep, so that no text is kept.
-        A column that is known to be text is not counted at all, and has this set too.
+        A column that is known to be free text is not counted at all, and has this set too.
     """
 
     name: str
@@ -101,8 +103,9 @@ class Tally:
     def of_typed(cls, name: str, column: pd.Series, values: Floats, weights: Floats) -> "Tally":
         """Return the tally of a typed column, whose cells are given as floats in ``values``.
 
-        It has no texts. But the cells are counted as texts if all are missing, or if they are
-        numbers that may turn out to be dates such as 20240131, or long identifiers.
+        ``values`` and the sample ``weights`` have shape (n_rows,). As a rule the tally keeps no
+        texts. But the cells are counted as texts if all are missing, or if they are numbers that
+        may turn out to be dates such as 20240131, or long identifiers.
         """
         is_missing = np.isnan(values)
         if is_missing.all() or (
@@ -153,7 +156,7 @@ class Tally:
         ).deduplicated(n_words_before=0)
 
     def __add__(self, other: "Tally") -> "Tally":
-        """Return the tally of both tallies' rows."""
+        """Return the tally of the rows that either tally has counted."""
         if self.overflowed or other.overflowed:
             return Tally(self.name, overflowed=True)
         # Arrow addresses the bytes of a string array by 32-bit offsets.
@@ -208,7 +211,8 @@ class Tally:
             meanings=np.bincount(cells.meanings, self.rows, len(Meaning)),
             texts=Texts.of(cells.spellings),
             is_word=cells.meanings == Meaning.WORD,
-            # Amounts get a summary too, whose moments replace those of the unread words.
+            # Amounts get this summary too, since it holds their mean, variance and range, which
+            # could not be computed while they were words.
             time_summary=TimeSummary.of(cells.values, cells.utc_offsets, self.weights),
         )
 
@@ -220,8 +224,9 @@ class Tally:
     def deduplicated(self, n_words_before: int) -> "Tally":
         """Merge equal texts, drop unused ones, and keep their number within the limits.
 
-        ``n_words_before`` is the most words that any of the tallies that were joined had. With it,
-        the slow check of the notation runs only when the words first exceed `MAX_QUANTITIES`.
+        If this tally is a sum of two, ``n_words_before`` is the larger of their numbers of distinct
+        words, and otherwise zero. It lets the slow check of the notation run only when the words
+        first exceed `MAX_QUANTITIES`.
         """
         if not self.texts:  # This spares typed columns all the work.
             return self
@@ -273,7 +278,8 @@ def _too_many_values(name: str, limit: str) -> UserError:
 def _refuse_written_quantities(tally: Tally) -> None:
     """Raise a `UserError` if a column's many words are amounts, dates or durations.
 
-    A notation has to be found from all distinct texts, and those could grow with the rows.
+    Finding a notation needs all distinct texts in memory, and their number could grow with the
+    number of rows.
     """
     notation = replace(tally, complete=True).notation
     if notation != PLAIN:
