@@ -1,1 +1,1 @@
-"""Columns as small whole numbers, called codes, which the model's tiles and factors read."""
+"""Columns as small whole numbers, called codes, by which the model looks up weights."""

@@ -1,10 +1,10 @@
 """Turning a table's columns into small whole numbers, called *codes*.
 
 Two parts of a model read codes. *Tiles* cut the codes of a few columns into grids with a weight for
-each cell, and *factors* keep a vector for each code. An *axis* is one way to code one column: by
-the rank of its value, by its level if it is a category, or by a part of a time such as the weekday.
-So one column may have several axes. The model's first part, its *dense layer*, reads no codes.
-A column's *relevance* is its share of that layer's weights.
+each cell, and *factors* keep an embedding vector for each code. An *axis* is one way to code one
+column: by the rank of its value, by its level if it is a category, or by a part of a time such as
+the weekday. So one column may have several axes. The model's first part, its *dense layer* of
+hidden neurons, reads no codes. A column's *relevance* is its share of that layer's weights.
 
 The matrix ``X`` holds a table's cells as floats. A category is the index of its level, or -1 for
 an unknown one, a time is seconds since 1970, and a missing value is NaN.
@@ -26,7 +26,7 @@ from daskelm._math.kernels.search import find_bins
 
 MAX_TILE_CODES = 2**17  # The 32-bit arithmetic of tiles takes no more codes on one axis.
 _MAX_RANKS = 2**14  # More distinct values are thinned to quantiles, far finer than any grid.
-MAX_CODED_COLUMNS = 64  # Tiles gain nothing from many weak columns, which the dense layer carries.
+MAX_CODED_COLUMNS = 64  # Tiles gain nothing from many weak columns, which the dense layer models.
 # For each part that is ranked, the function that computes it from a column.
 RANKED_PARTS = {"value": lambda values: values, "date": day_number, **CALENDAR_PARTS}
 _USUAL_CALENDAR_PARTS = "time of day", "weekday", "time of year"
@@ -64,12 +64,15 @@ class Axis:
 
     @classmethod
     def ranked(cls, column: int, part: str, sample: Floats) -> "Axis":
-        """Return an axis whose edges lie between the distinct values of a sample of the part."""
+        """Return an axis whose edges lie between the distinct values of ``sample``.
+
+        ``sample``, of shape (n_sampled,), is this ``part`` of the column in some random rows.
+        """
         present = np.sort(sample[~np.isnan(sample)])
         distinct = np.unique(present[:: max(ceil(len(present) / _MAX_RANKS), 1)])
         # Edges have few digits, so they reveal no row's value.
         edges = round_numbers_between(distinct)
-        if len(present) == len(sample):  # No value is missing, so later gaps get the median's code.
+        if len(present) == len(sample):  # Values that are missing only later get the median's code.
             missing_code = int(np.searchsorted(edges, present[len(present) // 2]))
         else:  # Far beyond all other codes, missing values mostly get grid cells to themselves.
             missing_code = 2 * len(distinct)
@@ -80,7 +83,7 @@ class Axis:
         return max(self.n_codes - 1, self.missing_code)
 
     def encode(self, values: Floats, out: Ints) -> None:
-        """Write the codes of a column's ``values`` to ``out``."""
+        """Write the codes of a column's ``values`` to ``out``. Both have shape (n_rows,)."""
         if self.edges is None:
             out[:] = np.where(values < self.max_code, values + 1, 0)
         else:
@@ -89,7 +92,7 @@ class Axis:
         np.minimum(out, self.max_code, out=out)  # Compiled loops index by codes without checks.
 
     def limited_to(self, n_codes: int) -> "Axis":
-        """Return the axis with at most so many codes of levels, which are sorted commonest first.
+        """Return the axis with at most ``n_codes`` codes, which the commonest levels keep.
 
         A ranked axis is returned as it is.
         """
@@ -99,8 +102,8 @@ class Axis:
     def reads_X_in_range(self) -> bool:
         """Whether values outside the training range should be replaced by values inside it.
 
-        They should not be for a calendar's cycle, which goes on beyond the training rows, nor for
-        levels, since a new level is not like the nearest one.
+        This is false for a part of the calendar, such as the weekday, which recurs at any later
+        time. It is false for levels too, since a new level is not like the nearest known one.
         """
         return self.part not in CALENDAR_PARTS and self.part != "level"
 
@@ -109,8 +112,8 @@ class Axis:
 class Identifiers(Axis):
     """An axis of levels for a column of whole numbers that name things, such as customers.
 
-    Each of the sorted ``values`` has the code at its position in ``codes``. Those count from 1 for
-    the commonest value. All other values get the code 0.
+    Each of the sorted ``values`` has the code at its position in ``codes``. The codes count from 1
+    for the commonest value. All other values get the code 0.
     """
 
     values: Floats = field(repr=False)
@@ -136,7 +139,10 @@ class Identifiers(Axis):
 
 
 class RemainderAxis(Axis):
-    """Codes whole numbers by their remainder, as files of format 2 do with identifiers."""
+    """An axis that codes whole numbers by their remainder modulo ``n_codes - 1``.
+
+    Model files of format version 2 code identifiers in this way.
+    """
 
     def encode(self, values: Floats, out: Ints) -> None:
         super().encode(values % (self.n_codes - 1), out)
@@ -146,7 +152,7 @@ def encode(axes: Sequence[Axis], X: Matrix, X_in_range: Floats | None = None) ->
     """Return the codes of the rows of X, of shape (n_axes, n_rows).
 
     ``X_in_range`` is a copy of X in which values outside the training range are replaced by values
-    inside it. If it is given, the axes for which that makes sense read it in place of X.
+    inside it. If it is given, the axes whose `reads_X_in_range` is true read it in place of X.
     """
     codes = np.empty((len(axes), X.shape[0]), np.uint32)
     for axis, out in zip(axes, codes, strict=True):
@@ -163,11 +169,11 @@ def column_of(X: Matrix, index: int) -> Floats:
 
 
 def fit_axes(columns: Columns, X: Matrix, relevance: Floats) -> tuple[Axis, ...]:
-    """Return the axes along which a sample of rows varies.
+    """Return the axes along which X, a sample of the rows, varies.
 
-    Of a wide table, only some columns get axes: first the categories and times, and then those of
-    the greatest ``relevance``, which is from 0 to 1. A column with a monotone constraint always
-    gets exactly one, and those come last.
+    ``columns`` has each column's encoder. ``relevance`` has shape (n_columns,), and is from 0 to 1.
+    Of a wide table, only some columns get axes: first the categories and times, and then the most
+    relevant. Each column with a monotone constraint gets a single axis, and those axes come last.
     """
     priority = relevance.astype(np.float32)  # Rounding errors must not break ties.
     for column, encoder in columns.encoders.items():
@@ -188,7 +194,8 @@ def _axes_of_column(columns: Columns, column: int, sample: Floats) -> Iterator[A
     """Yield the axes of one column, given a sample of its values.
 
     A *trend* is a column that rises with time, so that its values will not recur in later rows.
-    Only its calendar cycles and its breaks are of use, if it has any.
+    Only its calendar cycles and its *breaks* are of use, if it has any. A break is a time from
+    which the inputs have another effect on the target.
     """
     encoder = columns[column]
     if isinstance(encoder, Category):

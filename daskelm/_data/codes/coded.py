@@ -1,6 +1,7 @@
 """Rows as small whole numbers, for training the terms that look up weights by bin or level.
 
-A model's score is a sum of *terms*, each of which is fitted on top of the others.
+A model's *score*, its output before the inverse link function, is a sum of *terms*. Each term is
+fitted on top of the others' scores. A `Block` holds some rows in memory, with their targets.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from daskelm._math.arrays import FLOAT_BYTES, Bools, Floats, Ints
 
 @dataclass(frozen=True)
 class Coded:
-    """Some rows as arrays whose last axis runs over the rows, the order that compiled loops read.
+    """Some rows as arrays whose last dimension runs over the rows, as compiled loops need.
 
     Attributes
     ----------
@@ -26,12 +27,13 @@ class Coded:
     base : array of shape (n_outputs, n_rows)
         The scores that the rows have without the term that is being fitted.
     offsets : array of shape (1, n_rows), or (0, n_rows) if there are none
-        The part of ``base`` that the user gave.
+        The part of ``base`` that the user gave, like the offset of a generalised linear model.
     Y : array of shape (n_outputs, n_rows)
         The targets. Classes are coded as -1 and 1.
     weights : array of shape (n_rows,)
+        The sample weights.
     segments : array of shape (n_rows,)
-        The part of the rows, such as a fold, in which the splitter has put each row.
+        The number of each row's fold or period of time, which decides where it trains or validates.
     """
 
     codes: Ints
@@ -60,7 +62,7 @@ class Coded:
         return Coded(*(np.compress(mask, array, axis=-1) for array in vars(self).values()))
 
     def sorted_by(self, keys: Ints) -> "Coded":
-        """Return the rows in the order of their keys, and in their own order where those tie."""
+        """Return the rows sorted stably by ``keys``, which are integers of shape (n_rows,)."""
         # Sorting distinct numbers is several times as quick as a stable argsort.
         order = np.sort(keys.astype(np.int64) * len(self) + np.arange(len(self))) % len(self)
         return Coded(*(array.take(order, axis=-1) for array in vars(self).values()))
@@ -71,7 +73,10 @@ class Coded:
 
     @classmethod
     def concatenate(cls, parts: Sequence["Coded"], threads: Callable[..., Any] = map) -> "Coded":
-        """Return the parts' rows in order. Many rows are worth copying on several ``threads``."""
+        """Return the rows of all parts in order.
+
+        ``threads`` is a function like ``map``. One that runs on several threads copies faster.
+        """
         edges = np.cumsum([0, *map(len, parts)])
         arrays = vars(parts[0]).values()
         whole = cls(*(np.empty((*array.shape[:-1], edges[-1]), array.dtype) for array in arrays))
@@ -85,5 +90,5 @@ class Coded:
 
 
 def coded_row_bytes(n_axes: int, n_outputs: int) -> int:
-    """Return the size of one `Coded` row, with room for an offset and a byte for its segment."""
+    """Return the bytes in one `Coded` row, with room for an offset and a byte for its segment."""
     return np.uint32().itemsize * n_axes + FLOAT_BYTES * (2 * n_outputs + 2) + 1

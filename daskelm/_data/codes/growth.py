@@ -4,7 +4,8 @@ An *axis* turns a column's values into small whole numbers called *codes*, by wh
 up weights in tables. Its ``part`` says what it codes: a category's level, a number's quantile bin,
 a date, or a part of the calendar. New levels, new *identifiers* (whole numbers that name users or
 the like), and values above the training range get new codes after the old ones. Every old code
-keeps its meaning, and so its weights. That leaves no room for codes below the training range.
+keeps its meaning, and so its weights. Bins are numbered upwards from 0, so none can be added below
+the training range.
 """
 
 from collections.abc import Mapping
@@ -27,8 +28,9 @@ class Growth:
     Attributes
     ----------
     columns
-        The model's columns, which have the new levels already, but still the old ranges.
-    X
+        The model's columns. Their categories have the new levels already, but their ``ranges``, of
+        shape (2, n_columns), still hold the least and greatest values of the old rows.
+    X : matrix of shape (n_sampled, n_columns)
         A random sample of the new rows, as numbers.
     shares : array of shape (n_sampled,)
         The number of new rows that each sampled row stands for, divided by the number of old rows.
@@ -45,7 +47,7 @@ class Growth:
     counts: Mapping[int, Counts]
 
     def grown(self, axis: Axis, max_codes: int) -> Axis:
-        """Return the axis with codes for the new values, as far as ``max_codes`` leaves room."""
+        """Return the axis with codes for the new values, up to ``max_codes`` codes in all."""
         max_codes = max(max_codes, axis.n_codes)
         if isinstance(axis, Identifiers):
             recurring = self.counts[axis.column].recurring()
@@ -57,15 +59,17 @@ class Growth:
             n_codes = len(self.columns.categories[axis.column].levels) + 1
             return replace(axis, n_codes=min(n_codes, max_codes))
         if axis.part in ("value", "date") and self.exceeds_range(axis.column):
-            if axis.missing_code >= axis.n_codes:  # It must stay beyond the codes of all values.
+            # If missing values have a code of their own, it must stay beyond all other codes.
+            if axis.missing_code >= axis.n_codes:
                 max_codes = min(max_codes, axis.missing_code)
             return self._with_higher_edges(axis, max_codes)
         return axis
 
     def exceeds_range(self, column: int) -> bool:
-        """Return whether so many new values lie above a column's range that it should grow.
+        """Return whether enough new values lie above a column's old range to need new bins.
 
-        It never grows for a column with a monotone constraint, or for a linear trend in time.
+        This is never so for a column with a monotone constraint, or for a *trend*, which is a
+        column that follows the time so that its values will not recur.
         """
         if column in self.columns.monotone or column in self.columns.trends:
             return False
@@ -75,7 +79,8 @@ class Growth:
     def _with_higher_edges(self, axis: Axis, max_codes: int) -> Axis:
         """Return an axis of quantile bins with further bin edges above its old range.
 
-        A new code gets about as many rows as an old one has, so that tiles keep their size.
+        A new bin gets about as many rows as an old one has, so that the model's tables, whose
+        cells span a fixed number of codes, get about as many rows in each cell as before.
         """
         assert axis.edges is not None
         part_of = RANKED_PARTS[axis.part]
@@ -86,7 +91,7 @@ class Growth:
         is_above = values > old_and_new_max[0]
         values = np.sort(values[is_above])
         n_new_codes = axis.n_codes * (self.shares @ is_above)
-        # If the distinct values are few, as days are, each gets a code. Otherwise quantiles do.
+        # If the distinct values are few, as days are, each gets a code. Many are cut at quantiles.
         if len(np.unique(values)) > 2 * n_new_codes + 1:
             values = values[np.linspace(0, len(values) - 1, int(n_new_codes) + 1).astype(int)]
         edges = round_numbers_between(np.union1d(old_and_new_max, values))

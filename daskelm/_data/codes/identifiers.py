@@ -20,11 +20,12 @@ from daskelm._data.rows.block import Block, Parts
 from daskelm._data.scan import tally
 from daskelm._math.arrays import Floats
 
-# Tiles cut a ranked axis into at most so many bins, and so cannot tell more values apart by rank.
+# Tiles cut an axis of ranks into at most this many bins, so rank cannot tell more values apart.
 MAX_RANKED_INTEGERS = 4096
-# Rarer values share one code with unknown ones. So they train the weight that new values will get.
+# Values with fewer rows share the code of unknown values, and so train the weight that those get.
 _MIN_ROWS_PER_IDENTIFIER = 2
-# On average, so many other rows must have a row's value. Row numbers and timestamps have none.
+# A row's *matches* are the other rows with its value. Identifiers must have this many on average,
+# which rules out row numbers and timestamps.
 _MIN_MATCHES_PER_ROW = 0.1
 
 
@@ -63,17 +64,18 @@ def with_identifiers(
 ) -> tuple[Axis, ...]:
     """Return the axes, followed by an `Identifiers` axis for each column that may need one.
 
-    ``sample`` is a random part of the ``n_rows`` rows. If it suggests any such columns and is not
-    the whole table, their values are counted by one pass over the blocks of ``rows``.
+    ``rows`` is the whole table of ``n_rows`` rows, as a lazy `Rows` whose X is numeric. ``sample``
+    is a random part of it in memory. If the sample suggests any such columns and is not the whole
+    table, their values are counted in one pass over ``rows``. ``columns`` has the encoders.
     """
     counts = {}
     for axis in axes:
         has_many_values = axis.part == "value" and axis.n_codes > MAX_RANKED_INTEGERS
-        # A column with a monotone constraint, which has a direction, must stay in order.
+        # An axis with a direction has a monotone constraint, so its values must stay in order.
         if has_many_values and not axis.direction and is_whole(axis.column, columns, sample):
             sampled = Counts.of(column_of(sample.X, axis.column))
             matches_in_sample = sampled.rows @ (sampled.rows - 1) / len(sample)
-            # The whole table has more matches for each row, by as much as it has more rows.
+            # A row's number of matches grows in proportion to the number of rows.
             if matches_in_sample * n_rows / len(sample) >= _MIN_MATCHES_PER_ROW:
                 counts[axis.column] = sampled
     if counts and len(sample) < n_rows:
@@ -86,7 +88,7 @@ def with_identifiers(
 
 
 def is_whole(column: int, columns: Columns, rows: Block) -> bool:
-    """Return whether a column is no time, and has only whole numbers or levels in these rows."""
+    """Return whether a column holds no times, and only whole numbers or levels in these rows."""
     return not (isinstance(columns[column], Time) or np.nansum(column_of(rows.X, column) % 1))
 
 

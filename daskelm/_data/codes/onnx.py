@@ -4,7 +4,11 @@ An *axis* turns a column's values into small whole numbers called *codes*: the r
 a part of a time, or the number of a category's level. This module mirrors `Axis.encode`, and must
 give the same codes. A `Value` is a tensor of the graph, with methods that add nodes to it. ``X``
 holds the table's cells as floats, and ``X_in_range`` is a copy of it in which values outside the
-training range are replaced by values inside it.
+training range are replaced by values inside it. Both have shape (n_rows, n_columns).
+
+An axis of ranks has sorted bin ``edges``, and its ``part`` names what is ranked, such as "value" or
+"weekday". Of a `Value`, ``mask.choose(a, b)`` is ``np.where(mask, a, b)``, ``indices.pick(table)``
+is ``table[indices]``, ``take`` selects columns, and ``apply`` adds the named ONNX operator.
 """
 
 from collections.abc import Sequence
@@ -32,7 +36,11 @@ def axis_codes(X: Value, X_in_range: Value, axes: Sequence[Axis]) -> Value:
 
 
 def _level_codes(column: Value, axis: Axis) -> Value:
-    """Return the codes of a column of levels or identifiers, with zero for unknown ones."""
+    """Return the codes of a column of levels or identifiers, with zero for unknown ones.
+
+    ``column`` and the result have shape (n_rows, 1). An `Identifiers` axis looks whole numbers up
+    among its sorted ``values``. Any other adds one to a level's index, or to a remainder.
+    """
     if isinstance(axis, Identifiers):
         positions = count_up_to(column, axis.values[1:])
         is_known = positions.pick(axis.values).apply("Equal", column)
@@ -63,7 +71,8 @@ def _part_to_rank(column: Value, axis: Axis) -> Value:
 def _ranks(values: Value, axes: Sequence[Axis]) -> Value:
     """Return how many of its axis's edges lie below each value, or the axis's code for NaN.
 
-    ONNX has no ``searchsorted``, so this writes out one binary search for all axes together.
+    ``values`` and the result have shape (n_rows, n_axes). ONNX has no ``searchsorted``, so this
+    writes out one binary search for all axes together.
     """
     # In the table, each axis has an unused entry, its edges, and an infinity. A step beyond the
     # edges lands on that infinity, and so is not taken.

@@ -1,8 +1,9 @@
 """Storing the precision of each of a model's weights in one byte.
 
 A precision is an inverse variance: it says how firmly the rows so far have determined a weight, and
-so how little an update may move it. What is stored is its *ratio* to the precision that the penalty
-alone gives, which is at least 1. The byte holds the logarithm of that ratio.
+so how little an update with new rows may move it. Its *ratio* is the precision divided by that of
+the prior, which the L2 penalty alone gives. A ratio is at least 1, and the byte holds its
+logarithm.
 """
 
 import numpy as np
@@ -18,9 +19,10 @@ _ROUNDING_MARGIN = 0.001
 
 
 def packed(ratios: Floats, seed: int = 0) -> Ints:
-    """Return a byte for each ratio.
+    """Return a byte for each ratio, in an array of the same shape.
 
-    They are rounded up or down at random, or what a small update adds would be lost every time.
+    The logarithms are rounded up or down at random. Rounding to the nearest byte would lose the
+    precision that a small update adds, however many such updates there were.
     """
     steps = np.log2(ratios.clip(1, _RATIO_OF_BYTE[-1]), dtype=np.float32)
     steps *= _STEPS_PER_DOUBLING
