@@ -37,10 +37,11 @@ CYCLE_PERIODS = {**_BASIC_PERIODS, "time of month": MONTH} | {
     for cycle, multiples in _HARMONICS.items()
     for multiple in multiples
 }
-# With less than two periods, a cycle cannot be told from a trend. The allowance is there because a
-# sample misses the first and last times, and two calendar years may lack a leap day.
+# With less than two periods, a cycle cannot be told from a trend. A little less is allowed, since
+# a sample misses the first and last times, and two calendar years may lack a leap day.
 _MIN_PERIODS = 2 * 0.99
-_MIN_FORECAST_YEARS = 1.5  # A forecast needs fewer, since it fits its trend apart from the seasons.
+# A forecast needs fewer than two years, since it fits its trend apart from the seasons.
+_MIN_FORECAST_YEARS = 1.5
 # Among fewer months, the weekday and the day of the month together would identify the month.
 _MIN_MONTHS = 11
 # Counting further back from a month's end would reveal its length, and with it the month.
@@ -51,7 +52,7 @@ _FIRST_ZONE_YEAR = "1900"
 _LAST_ZONE_YEAR = "2200"
 # No zone changes its clocks and changes them back within this many seconds, which is six days.
 _ZONE_SEARCH_STEP = 2**19
-# Many zones share their rules. These are the best known of each kind, and so are tried first.
+# Many zones share their rules. These are the best known for each set of rules, and are tried first.
 _COMMON_ZONES = (
     "Europe/Berlin",
     "Europe/London",
@@ -79,7 +80,10 @@ def _remainder(values: Floats, period: float) -> Floats:
 
 @cache
 def _calendar() -> dict[str, pd.Index]:
-    """Return by name each part of every date in one period of the calendar, and last of NaT."""
+    """Return a look-up table for each part of a date, by the part's name.
+
+    Entry i is for day i since 1970, through 400 years. A last entry, NaN, is for a missing time.
+    """
     dates = pd.DatetimeIndex(np.append(np.arange(CALENDAR_DAYS), np.nan).astype("M8[D]"))
     day = dates.day - 1
     return {
@@ -202,9 +206,10 @@ def _pandas_utc_offsets(instants: Floats, zone: str) -> Floats:
 
 
 def _infer_zone(instants: Floats, offsets: Floats) -> str:
-    """Return the zone that fits the most of these UTC offsets, which are all that text gives.
+    """Return the zone that has the given UTC offset at the most of these instants.
 
-    A fixed offset such as "+01:00" is returned unless a named zone fits more of them.
+    Times that are written as text state only their offsets, and no zone. A fixed offset such as
+    "+01:00" is returned unless a named zone fits more of them.
     """
     commonest_offset = timedelta(seconds=pd.Series(offsets).mode()[0])
     fixed_zone = pa.timestamp("s", timezone(commonest_offset)).tz
@@ -237,7 +242,11 @@ class TimeSummary:
 
     @classmethod
     def of(cls, seconds: Floats, offsets: Floats, weights: Floats, zone: str = "") -> "TimeSummary":
-        """Summarise times, which are instants if they have an offset, and local where it is NaN."""
+        """Summarise times with their UTC offsets and sample weights, all of shape (n_rows,).
+
+        A time is local where its offset is NaN, and otherwise an instant. ``zone`` is the zone in
+        the column's dtype, if any.
+        """
         moments = Moments.of((seconds + np.nan_to_num(offsets))[:, None], weights)
         has_offset = ~np.isnan(seconds + offsets)
         samples = np.column_stack([seconds[has_offset], offsets[has_offset]])
@@ -262,7 +271,8 @@ class TimeSummary:
 def _thin(samples: Floats) -> Floats:
     """Return a bounded number of the (instant, offset) rows, spread evenly over time.
 
-    A block of rows thus counts by the time that it spans, however often its samples were thinned.
+    When summaries are added, each thus keeps samples in proportion to the time that it spans,
+    however often it was thinned before.
     """
     if len(samples) <= _MAX_OFFSET_SAMPLES:
         return samples

@@ -5,7 +5,8 @@ or as the codes of a category's levels. Data comes as lazy `Rows`, which yield o
 at a time, or as *records*, which are dictionaries from names to values. A *gap* is a missing value.
 
 The matrix has a column for each *given* one, and may have *appended* ones that are read from those:
-the words that stand among a column's numbers, and the scores of a column of text.
+a category of the words that recur among a column's numbers, such as "unknown", and the *scores* of
+a column of free text. Those are the outputs of its *word neurons*, a bag-of-words ridge model.
 """
 
 import unicodedata
@@ -75,18 +76,19 @@ class Columns:
         Each column's least and greatest value in training, or NaN if that is unknown.
     ignores_kinds
         Whether times, numbers and booleans may stand for each other, with times as seconds since
-        1970. This is true only of models that were saved in file format 1.
+        1970. This is true only of models from files of format version 1.
     trends
         The columns whose values will not recur, such as the time in a forecast. Each maps to
         whether it still serves as a linear input.
     notation
-        The `Numeric.notation` of the columns that are not in ``encoders``.
+        How the columns that are not in ``encoders`` write numbers as text, such as with a decimal
+        comma.
     monotone
-        The columns with a monotonic constraint. Each maps to 1 if scores may only rise with it, or
-        to -1 if they may only fall. The hidden layer may not read them.
+        The columns with a monotonic constraint. Each maps to 1 if predictions may only rise with
+        it, or to -1 if they may only fall. The hidden layer may not read these columns.
     splits
         The columns of numbers or times among which words recur, each with a regular expression for
-        those. They are gaps in their own column, and levels in an appended one.
+        its words. Such a word is a gap in its own column, and a level in an appended one.
     words
         The word neurons of the columns of text, whose scores are appended last.
     """
@@ -144,12 +146,12 @@ class Columns:
 
     @cached_property
     def sources(self) -> Ints:
-        """For each column, the given one that it is read from."""
+        """For each column, the number of the given column that it is read from."""
         scores = [words.column for words in self.words for _ in range(words.n_outputs)]
         return np.array([*range(self.n_given), *self.splits, *scores])
 
     def all_names(self, given_names: list[str]) -> list[str]:
-        """Return a distinct name for every column."""
+        """Return the names of the given columns, followed by a name for each appended one."""
         of_splits = [f"{given_names[column]} words" for column in self.splits]
         of_scores = [
             f"{given_names[words.column]} score {output}"
@@ -159,7 +161,10 @@ class Columns:
         return given_names + of_splits + of_scores
 
     def by_given(self, values: Floats) -> Floats:
-        """Return values whose last axis runs over all columns, summed for each given column."""
+        """Add each appended column's values to those of its source.
+
+        ``values`` has shape (..., count), and the result has shape (..., n_given).
+        """
         sums = values[..., : self.n_given].copy()
         for column in range(self.n_given, self.count):
             sums[..., self.sources[column]] += values[..., column]
@@ -167,7 +172,10 @@ class Columns:
 
     @cached_property
     def left_out(self) -> frozenset[int]:
-        """The columns of text that nothing reads. New rows may lack them, unless that is all."""
+        """The columns of text that the model does not read, so that new rows may lack them.
+
+        If the model reads no column at all, this is empty, since rows must have some column.
+        """
         unread = frozenset(self._of_kind(Text)) - {words.column for words in self.words}
         return unread if len(unread) < self.n_given else frozenset()
 
@@ -192,12 +200,15 @@ class Columns:
         }
 
     def appending(self, n_columns: int, **changes: Any) -> "Columns":
-        """Return the columns with so many more, which these ``changes`` of fields describe."""
+        """Return the columns with ``n_columns`` appended ones.
+
+        ``changes`` are new values of the fields that describe them, such as ``splits``.
+        """
         ranges = np.pad(self.ranges, [(0, 0), (0, n_columns)], constant_values=np.nan)
         return replace(self, count=self.count + n_columns, ranges=ranges, **changes)
 
     def without_words(self) -> "Columns":
-        """Return the columns with all those of text left out."""
+        """Return the columns with every column of free text marked as not to be read."""
         return replace(self, encoders=self.encoders | dict.fromkeys(self._of_kind(Text), Text()))
 
     def split(self, frame: pd.DataFrame) -> pd.DataFrame:
@@ -216,7 +227,7 @@ class Columns:
 
     @cached_property
     def width(self) -> int:
-        """The number of inputs that all encoders give together, indicators included."""
+        """The number of the hidden layer's inputs, with one-hot and other derived ones."""
         return self.count + sum(encoder.width - 1 for encoder in self.encoders.values())
 
     @cached_property
@@ -226,7 +237,10 @@ class Columns:
 
     @cached_property
     def converted_times(self) -> dict[int, Time]:
-        """The encoders of the times that a matrix gives in UTC, or as numbers such as 20240131."""
+        """The encoders of the times that must be converted to local seconds if X is a matrix.
+
+        A matrix gives such times as seconds in UTC, or as numbers such as 20240131.
+        """
         times = self._of_kind(Time).items()
         return {column: time for column, time in times if time.differs_from_utc or time.is_compact}
 
@@ -247,7 +261,8 @@ class Columns:
     def _matches_by_name(self, rows: Rows) -> bool:
         """Return whether the columns of these rows are identified by name, and not by position.
 
-        Labels that are not text may be mere positions, so they count only if both sides share some.
+        Labels that are not text may be mere positions, so they count only if the model and the rows
+        have some in common.
         """
         if self.labels is None or rows.names is None:
             return False
@@ -350,7 +365,7 @@ def find_columns(wanted: Sequence[str], present: Sequence[str], where: str) -> l
 
 
 def _match_names(wanted: Sequence[str], present: Sequence[str], where: str) -> dict[str, int]:
-    """Return what `find_columns` does by name, leaving out the names that are absent."""
+    """Return the position of each wanted name that is present, by the rules of `find_columns`."""
     _refuse_repeated_names(present, where)
     wanted_names = set(wanted)
     positions = {}
@@ -405,7 +420,7 @@ def records_to_frame(X: Any, columns: Columns | None) -> Any:
 
 
 def _match_keys(keys: tuple, where: str, columns: Columns) -> dict[str, Any]:
-    """Return which of a record's keys belongs to each column, by the column's name.
+    """Return a dictionary from each column's name to the record's key for that column.
 
     A column that the record lacks is left out, and is read as a gap. That is an error if training
     had no gaps in it, or if an unused key looks like a misspelling of its name.

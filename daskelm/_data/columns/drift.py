@@ -2,7 +2,8 @@
 
 Three things are counted in each column: values outside the training range, levels of a category
 that the model does not know, and gaps (missing values). The rows must already have been read as a
-matrix by `Columns.read`.
+matrix by `Columns.read`, in which an unknown level is `UNSEEN` and a gap is NaN. `Columns` has each
+column's encoder and training range. A *block* is a batch of rows that one task works on.
 """
 
 import warnings
@@ -21,7 +22,8 @@ from daskelm._math.arrays import Floats, Matrix
 
 MIN_DRIFT_SHARE = 0.02  # A smaller share of the rows is no news: any sample has a few odd ones.
 # By chance alone, 2 / n of new rows lie outside the range of n training rows, and the levels that
-# were too rare to keep recur at their old rate. Drift must exceed these rates by these factors.
+# were too rare to keep recur at their rate in training, which is an encoder's ``forgotten_share``.
+# Drift must exceed these rates by these factors.
 _RANGE_CHANCE_FACTOR = 3
 _UNSEEN_CHANCE_FACTOR = 1.5
 # The check that comes with every prediction needs enough rows to tell, and must stay cheap.
@@ -37,10 +39,10 @@ class Drift(Sums):
     Attributes
     ----------
     outside, unseen, gaps : arrays of shape (n_columns,)
-        How many rows lie outside the training range, have an unknown level or no known word, or
-        have a gap.
+        How many rows lie outside the training range, have an unknown level (or, in free text, no
+        known word), and have a gap.
     misplaced_times
-        For a forecast, the message of each block whose rows are not dated as in training.
+        For a forecast, a message from each block whose rows are not dated as in training.
     """
 
     n_rows: int
@@ -65,6 +67,7 @@ class Drift(Sums):
             return cls(X.shape[0], outside, unseen, gaps=np.zeros(columns.count))
         for column in columns.categories:
             unseen[column] = np.sum(X[:, column] == UNSEEN)
+        # The last columns of X are the scores of a bag-of-words model for each column of free text.
         first = columns.count - sum(words.n_outputs for words in columns.words)
         for words in columns.words:  # A text without a known word has scores of zero.
             if words.column not in columns.categories:
@@ -74,13 +77,13 @@ class Drift(Sums):
         return cls(len(X), outside, unseen, gaps=np.isnan(X).sum(axis=0))
 
     def lines(self, columns: Columns, n_trained: int) -> list[str]:
-        """Return the messages of `by_column`, and the first about the times."""
+        """Return the messages of `by_column`, and the first of the `misplaced_times`."""
         return [*self.by_column(columns, n_trained).values(), *self.misplaced_times[:1]]
 
     def by_column(self, columns: Columns, n_trained: int, min_rows: float = 0) -> dict[int, str]:
         """Return a message for each column that has drifted from ``n_trained`` training rows.
 
-        A sign of drift that fewer than ``min_rows`` show is ignored.
+        A count of fewer than ``min_rows`` unusual rows is ignored.
         """
         min_outside = min(MIN_DRIFT_SHARE + _RANGE_CHANCE_FACTOR * 2 / max(n_trained, 1), 1)
         counts = np.array([self.outside, self.unseen, self.gaps])
@@ -95,7 +98,7 @@ class Drift(Sums):
                 signs.append(f"{_percent(outside)} differ from its constant value in training")
             elif outside >= min_outside:
                 signs.append(f"{_percent(outside)} lie outside the training range")
-            if encoder.kind == "text":  # Many may have been empty in training too.
+            if encoder.kind == "text":  # Many texts may have been empty in training too.
                 if unseen == 1 and self.n_rows >= _MIN_SAMPLED_ROWS:
                     signs.append("none has a word that the model knows")
             elif unseen >= MIN_DRIFT_SHARE + _UNSEEN_CHANCE_FACTOR * encoder.forgotten_share:
@@ -117,9 +120,11 @@ def warn_of_drift(messages: list[str]) -> None:
 
 @dataclass(frozen=True)
 class DriftCheck:
-    """Warns of drift in the blocks of one call, and only once for each column.
+    """Warns of drift in the blocks of one call to predict, and only once for each column.
 
-    For a forecast, ``misplaced_times`` returns any message about the rows' times.
+    ``n_trained`` is the number of training rows. For a forecast, ``misplaced_times`` takes X and
+    returns any message about the rows' times. ``_first_blocks`` holds, for each column that has
+    been warned of, the `Drift` of the block that gave the warning.
     """
 
     columns: Columns
@@ -140,7 +145,8 @@ class DriftCheck:
         if self.misplaced_times and (message := self.misplaced_times(X)):
             messages[self.columns.count] = message
         for column, message in messages.items():
-            if self._first_blocks.setdefault(column, drift) is drift:  # Threads cannot both win.
+            # setdefault is atomic, so two threads cannot both warn of one column.
+            if self._first_blocks.setdefault(column, drift) is drift:
                 warn_of_drift([message])
 
 

@@ -6,7 +6,9 @@ or the code of a category's level, with NaN for a *gap* (a missing value). From 
 calendar cycles, or one-hot indicators of levels. Numbers and times are also inputs themselves.
 
 A column keeps the *kind* that it had in training, so that a date is never silently read as a
-number, nor the reverse. A column is *typed* if its dtype says what it holds; others are parsed.
+number, nor the reverse. A column is *typed* if its dtype says what it holds. Others are parsed
+as `Cells`, which gives each distinct text a `Meaning`. A *word* is a text that spells no gap,
+number, boolean or time. A *level* is one value of a category, and its *code* is its position.
 """
 
 import warnings
@@ -36,7 +38,7 @@ from daskelm._math.kernels.neurons import sines_and_cosines
 
 
 class CellError(Exception):
-    """A cell is of another kind than its column had in training. ``row`` counts within a block."""
+    """A cell is of another kind than its column had in training. ``row`` is its position."""
 
     def __init__(self, row: int, text: str) -> None:
         self.row = row
@@ -60,11 +62,11 @@ class Numeric:
         The share of the training weight in which the column was missing.
     notation
         How the column writes its values as text, such as with a currency or a decimal comma. It is
-        ``None`` in models of file formats 1 and 2, which read only plain numerals and ISO dates,
-        and take any typed duration as seconds.
+        ``None`` in models from files of format versions 1 and 2, which read only plain numerals and
+        ISO dates, and take any typed duration as seconds.
     breaks
-        In a forecast's time, the values from which the inputs had another effect on the target. For
-        each, it derives an indicator of the rows from there on.
+        If the column is a forecast's time, its structural breaks: the times from which the inputs
+        had another effect on the target. Each gets an indicator of the rows from that time on.
     """
 
     gap_share: float = 0.0
@@ -82,7 +84,10 @@ class Numeric:
 
     @property
     def derived(self) -> dict[str, float]:
-        """The training mean of each derived input, by the suffix that it adds to the name."""
+        """The mean of each derived input, by the suffix that it adds to the column's name.
+
+        Only the indicator of gaps has its training mean. The others are taken to have 0.5.
+        """
         gaps = {" missing": self.gap_share} if self.had_gaps else {}
         return gaps | {f" after break {index + 1}": 0.5 for index in range(len(self.breaks))}
 
@@ -141,10 +146,10 @@ class AnyKind(Numeric):
 
 @dataclass(frozen=True)
 class Text(Numeric):
-    """The encoder of free text or of a row's identifier. It is no category, and reads as zeros.
+    """The encoder of free text or of a row's identifier, which reads every cell as zero.
 
-    If it ``has_words``, a bag-of-words model (`WordNeurons`) may read the column. Otherwise it is
-    left out.
+    With ``has_words``, a separate bag-of-words model (`WordNeurons`) may read the column. Otherwise
+    the column has no effect on the model.
     """
 
     has_words: bool = False
@@ -211,8 +216,8 @@ class Time(Numeric):
     def local(self, numbers: Floats) -> Floats:
         """Convert times that were given as numbers, as in a NumPy array, to local seconds.
 
-        Those are compact dates if training had such, and otherwise seconds since 1970. The seconds
-        are in UTC if the column has a zone.
+        The numbers are compact dates if training had such dates, and otherwise seconds since 1970.
+        The seconds are in UTC if the column has a zone.
         """
         if self.is_compact:
             seconds = compact_date_seconds(numbers)
@@ -245,7 +250,10 @@ class Time(Numeric):
         return seconds + np.nan_to_num(offsets)
 
     def zone_warning(self, offsets: Floats | float) -> str | None:
-        """Return why the local times that go with these UTC offsets are uncertain, if they are."""
+        """Return a warning if times with these UTC offsets may be put on the wrong local clock.
+
+        The offsets are in seconds, with NaN for a time that states none.
+        """
         if not self.zone and not np.isnan(offsets).all():
             return (
                 "had no time zone in training, so its times are read as their own clocks show "
@@ -280,14 +288,15 @@ class Category:
     means : array of shape (n_indicators,)
         Each indicator's share of the training weight.
     matching
-        How numerals are compared with the levels: whether 1, 1.0 and 01 are the same.
+        How numerals are compared with the levels: by their "text", by the exact number that is
+        their "meaning", or by the nearest "float". So it says whether 1 and 01 are the same.
     case_sensitive
         Whether spellings that differ in letter case are different levels.
     merged
         A (spelling, level) pair for each other spelling that a level had in training.
     dropped_share
-        The share of the training weight in levels that were too rare to keep, in a model that
-        otherwise keeps all levels.
+        If ``levels`` goes on beyond the common ones, the share of the training weight in the
+        levels that were still too rare to keep. It is zero if only the common ones were wanted.
     """
 
     levels: Sequence[str]
@@ -337,11 +346,12 @@ class Category:
         return notes
 
     def read(self, column: pd.Series) -> Floats:
-        """Return each cell's code, with -1 for an unseen level, and NaN for a gap that has none."""
+        """Return each cell's code: -1 for an unseen level, and NaN for a gap that is no level."""
         # Old models, which match numerals as floats, stored their levels without normalising them.
         cells = Cells.of(column, to_nfc=self.matching != "float")
         codes = self._index.codes(cells)
-        # Among very many levels, a new one may differ from another only in case by chance.
+        # Very many levels are not stored as a tuple. They get no warning, since a new level may
+        # then differ from a known one only in letter case by chance.
         if isinstance(self.levels, tuple) and (codes == UNSEEN).any():
             unseen = cells.spellings.take(np.unique(cells.rows[codes == UNSEEN]))
             warn_of_letter_case(str(column.name), unseen, as_arrow(self.levels))

@@ -3,7 +3,12 @@
 The general path, `Columns.read`, costs about a millisecond a column however few rows there are.
 This one gives the same matrix for the usual kinds of cell. It declines anything else, which the
 caller then hands to the general path, so that errors and warnings are worded in one place. The
-methods here decline by raising an error, as `require` and Python's conversions do.
+methods here decline by raising an error, as Python's conversions do. `require` raises a ValueError
+unless its condition holds.
+
+`Columns` has an *encoder* for each column, which reads its cells as numbers. A cell of a category
+becomes a *code*, the position of its value (its *level*) in the model's list. A *record* is one row
+as a dictionary from names to cells, and a *gap* is a missing value.
 """
 
 import re
@@ -52,6 +57,7 @@ class FewRowsReader:
 
         X may be a NumPy matrix, a pandas data frame, a dictionary or a list of dictionaries.
         """
+        # Only the general path can compute the columns that a model appends to the given ones.
         if self._columns.count > self._columns.n_given:
             return None
         try:
@@ -90,7 +96,7 @@ class FewRowsReader:
         is_gap = pd.isna(cell) is True  # For a list, it would be an array.
         if isinstance(encoder, Category):
             return self._code_of[column]("" if is_gap else cell)
-        if isinstance(encoder, Text):
+        if isinstance(encoder, Text):  # The model leaves this column of free text out.
             return 0.0
         if is_gap:
             return np.nan
@@ -109,7 +115,8 @@ def _read_time(cell: Any, encoder: Time) -> float:
     seconds = time.timestamp()
     if time.tz is None:  # A time without a zone is local already.
         return seconds
-    # Requests often mark every time as UTC. A warning for each would make them slow.
+    # A time that calls for a warning is declined. But requests often mark every time as UTC, and
+    # declining those would make them slow, so they pass if the column has no zone.
     offset = time.utcoffset().total_seconds()
     if offset or encoder.zone:
         require(not encoder.zone_warning(offset))

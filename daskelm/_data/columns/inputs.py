@@ -2,7 +2,8 @@
 
 A column of numbers or times is an input itself. A column's encoder can also add *derived* inputs,
 which run from 0 to 1: an indicator of missing values, the sines and cosines of calendar cycles, or
-the one-hot indicators of a category. `Inputs` centres, scales and clips them all.
+the one-hot indicators of a category. `Inputs` centres, scales and clips them all. `Columns` holds
+the encoders, and ``columns[i]`` is that of column i.
 
 The ``round_`` functions at the end replace values from the data by nearby round numbers, so that
 the ranges and bin edges in a saved model do not reveal the exact values of training rows.
@@ -98,9 +99,10 @@ class Inputs:
     ) -> "Inputs":
         """Return the scaler for columns with these training means, variances and ranges.
 
-        ``sparse`` says whether the data is. With a ``margin``, each input is clipped at that share
-        of its range beyond the range. ``coarse`` rounds away the last digits of the centres and
-        gains, which depend on how the rows were cut into blocks.
+        ``sparse`` says whether the data is a sparse matrix. With a ``margin``, each input is
+        clipped to its training range, widened at both ends by that share of the range. ``coarse``
+        rounds away the last digits of the centres and gains, which depend on how the rows were cut
+        into blocks for summing.
         """
         layout = InputLayout.of(columns)
         numbers = layout.numbers
@@ -110,8 +112,9 @@ class Inputs:
         mean = np.append(moments.mean[numbers], derived_means)
 
         scales = moments.deviation
-        # A scale of zero switches an input off: one that rises with the time but did not help to
-        # forecast, or one with a monotone constraint, which other terms model.
+        # A scale of zero switches an input off. That is done to a column that follows the time but
+        # is not to be extrapolated, and to one with a monotone constraint, which is left to other
+        # parts of the model.
         unused_trends = [column for column, is_used in columns.trends.items() if not is_used]
         scales[[*unused_trends, *columns.monotone]] = 0
         derived_scales = np.where((derived_means > 0) & (derived_means < 1), _DERIVED_SCALE, 0)
@@ -128,8 +131,9 @@ class Inputs:
         if margin is not None:
             low = np.append(np.nan_to_num(moments.low[numbers]), np.zeros_like(derived_means))
             high = np.append(np.nan_to_num(moments.high[numbers]), np.ones_like(derived_means))
-            # The last columns are the scores of texts. They get no margin, since a very short text
-            # can have an extreme score without being stronger evidence.
+            # The last columns are the scores that bag-of-words models give to free text. They get
+            # no margin, since a very short text can have an extreme score without being stronger
+            # evidence.
             is_score = layout.sources >= columns.n_given + len(columns.splits)
             extension = np.where(is_score, 0, margin * (high - low))
             limits = (np.array([low - extension, high + extension]) - centre) * gain
@@ -144,8 +148,8 @@ class Inputs:
     def for_neurons(self) -> Bools:
         """Which inputs the hidden neurons may use: those that vary, and are not trends.
 
-        A trend, such as the time in a forecast, will leave its training range, where a neuron's
-        response is arbitrary.
+        A *trend* is a column such as the time in a forecast, which will leave its training range.
+        Beyond that range a neuron's response is arbitrary.
         """
         usable = self.gain > 0
         usable[np.flatnonzero(np.isin(self.layout.numbers, list(self.columns.trends)))] = False
@@ -165,8 +169,9 @@ class Inputs:
     def __call__(self, X: Matrix, X_in_range: Floats | None = None) -> Matrix:
         """Return the inputs, of shape (n_rows, n_inputs), for a matrix from `Columns.read`.
 
-        ``X_in_range`` is a copy of X in which values outside the training range are replaced. If it
-        is given, the numeric inputs are taken from it. The derived inputs always come from X.
+        ``X_in_range`` is a copy of X in which values outside the training range are replaced by
+        values inside it. If it is given, the numeric inputs are taken from it. The derived inputs
+        always come from X.
         """
         if self.keeps_sparse and sp.issparse(X):
             data = X.data * self.gain[X.indices]
@@ -175,7 +180,7 @@ class Inputs:
             return sp.csr_array((data, X.indices, X.indptr), shape=X.shape)
         X = dense(X)
         values = X if X_in_range is None else X_in_range
-        # The hidden layer's kernels read and write one column at a time.
+        # The hidden layer's compiled loops read and write one column at a time.
         Z = np.empty((len(X), self.width), order="F")
         numbers, parameters = self.layout.numbers, self._kernel_parameters
         standardise(as_floats(values), numbers, parameters, Z.T)

@@ -4,6 +4,9 @@ A *level* is one value of a category, and its *code* is its position in the list
 level can have several *spellings*, such as "Bern" and "BERN", or "7" and "7.0". They share a *key*,
 which is a canonical text. A *gap* is a missing value, and the level "" stands for it. A *word* is a
 text that spells no gap, number, boolean or time.
+
+`Cells` holds a column as its distinct ``spellings``, with the `Meaning` and the numeric value of
+each, and has in ``rows`` each row's index into them. `Texts` holds strings for quick look-up.
 """
 
 import re
@@ -33,14 +36,14 @@ from daskelm._math.arrays import Floats
 # "text": by their spelling, so 250.1 is not 250.10. This is for columns that the user declared to
 #     be categories, whose numerals are identifiers.
 # "meaning": by the exact number that they spell.
-# "float": by the nearest float, and every spelling of a gap is a gap. Models that were saved in
-#     file format 1 compare in this way.
+# "float": by the nearest float, and every spelling of a gap is a gap. Models from files of
+#     format version 1 compare in this way.
 Matching = Literal["text", "meaning", "float"]
 
 UNSEEN = -1.0  # The code of an unknown level is also what `Texts.find` gives for an absent text.
 _WHOLE_NUMBER_PATTERN = r"([+-]?)0*(\d+)(\.0*)?"
 _CANONICAL_INTEGER_PATTERN = "(0|-?[1-9][0-9]*)"
-# These spellings of a gap can be nothing else. The others may be names, as NA is North America.
+# These spellings of a gap can be nothing else. The four others may be names: NA is North America.
 _PLACEHOLDERS = tuple(set(MISSING_SPELLINGS) - {"na", "nan", "none", "nat"})
 
 
@@ -59,7 +62,7 @@ def level_keys(cells: Cells, matching: Matching, case_sensitive: bool = True) ->
 
 
 def _key(matching: Matching, text: str, meaning: int, value: float) -> str:
-    """Return the key of one spelling that is not a word. ``value`` is the number that it spells."""
+    """Return the key of a spelling that is not a word. ``value`` is its number, or its seconds."""
     if matching == "float":
         return "" if meaning == Meaning.MISSING else repr(value + 0.0)  # Adding turns -0.0 to 0.0.
     if meaning == Meaning.TIMESTAMP:
@@ -78,7 +81,7 @@ def are_identifiers(words: pa.Array) -> bool:
     """Return whether letter case tells these words apart, as it does "aB3x" and "Ab3X".
 
     A word looks like an identifier if it has no space, and has a digit or unusual capitals. Case
-    counts if most words look like that, or if two that do differ only in case. A name such as
+    counts if most words look like that, or if two such words differ only in case. A name such as
     "McKay" does not trigger the second rule, since people type no second unusual form of it.
     """
     unspaced = words.filter(~matches(words, " "))
@@ -93,7 +96,7 @@ def are_identifiers(words: pa.Array) -> bool:
 
 
 def warn_of_letter_case(name: str, texts: pa.Array, levels: pa.Array) -> None:
-    """Warn if one of a column's texts is a level of its own only because of its letter case."""
+    """Warn if one of the ``texts`` in the column ``name`` differs from a level only in case."""
     twins = levels.take(pc.index_in(pc.utf8_lower(texts), pc.utf8_lower(levels)))
     first = pc.index(pc.not_equal(texts, twins), True).as_py()
     if first >= 0:
@@ -136,15 +139,16 @@ class LevelIndex:
     def quick_code(self, cell: object) -> int | None:
         """Return one cell's code if it is spelled as a level is, or is clearly new, or else None.
 
-        A server meets new identifiers all the time, and `codes` takes a millisecond for each.
+        ``None`` means that `codes` must decide. That takes a millisecond, which is too slow for a
+        server that predicts single rows and meets new identifiers all the time.
         """
         text = spell(cell)
         code = self._levels.position(text)
         is_word = isinstance(cell, str) and is_plain_word(text)
         if code != UNSEEN or (is_word and self._case_sensitive):
             return code
-        # A word or an integer is its own key, but for its letter case. So if the levels have no
-        # such key even by meaning, none can match it. Only the rounding of floats might.
+        # A word or a canonical integer is its own key, apart from letter case. So it is new if no
+        # level has that key under "meaning". Under "float", rounding could still make one match.
         if self._matching != "float" and (
             is_word or re.fullmatch(_CANONICAL_INTEGER_PATTERN, text)
         ):

@@ -11,7 +11,7 @@ from daskelm._math.kernels.columns import as_floats, moments
 
 @dataclass(frozen=True)
 class Moments:
-    """Statistics of each column, which skip missing values. Those of two blocks add up.
+    """Statistics of each column, which skip missing values. ``+`` combines two blocks of rows.
 
     Every field but the last is an array of shape (n_columns,).
 
@@ -50,7 +50,7 @@ class Moments:
         return cls(count, gaps, mean, squares, low, high, float(weights.min()))
 
     def beside(self, other: "Moments") -> "Moments":
-        """Return the statistics of these columns and then the other's."""
+        """Return the statistics of these columns, followed by those of the columns in ``other``."""
         names = [field.name for field in fields(self)][:-1]
         return replace(
             self, **{name: np.r_[getattr(self, name), getattr(other, name)] for name in names}
@@ -79,7 +79,7 @@ class Moments:
 
 
 def _sparse_moments(X: Matrix, weights: Floats) -> tuple[Floats, ...]:
-    """Return what the kernel `moments` does, for a CSR matrix without NaN."""
+    """Return the first six fields of `Moments`, in their order, for a CSR matrix without NaN."""
     from sklearn.utils.sparsefuncs import mean_variance_axis, min_max_axis
 
     X = X.astype(float)

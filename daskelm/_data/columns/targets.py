@@ -3,6 +3,8 @@
 Solvers take the targets as a matrix of shape (n_rows, n_outputs). For classification it holds the
 *class codes*: +1 in the column of the row's class, and -1 in the others. Two classes share a single
 column, in which the second class is +1.
+
+A `Block` holds the rows that one Dask task works on, and `Rows` is a lazy sequence of blocks.
 """
 
 import unicodedata
@@ -181,7 +183,11 @@ class Classes:
         return np.where(index[:, None] == coded_classes, 1.0, -1.0)
 
     def recoding(self, superset: "Classes") -> tuple[Floats, Floats]:
-        """Return a matrix and an offset, so that ``codes @ matrix + offset`` are a superset's."""
+        """Return a matrix and an offset that turn these class codes into those of ``superset``.
+
+        The new codes are ``codes @ matrix + offset``. The matrix has shape (n_outputs,
+        superset.n_outputs), and the offset has shape (superset.n_outputs,).
+        """
         new_codes = superset.codes(superset.index(self.labels))
         if len(self.labels) == 2:
             return (new_codes[1:] - new_codes[:1]) / 2, new_codes.mean(axis=0)
@@ -217,7 +223,10 @@ class Labelling:
     known: np.ndarray | None = None
 
     def classes(self, counted: Classes) -> Classes:
-        """Return the counted and the known classes, each with the factor on its rows' weights."""
+        """Return the counted and the known classes, each with the factor on its rows' weights.
+
+        ``counted`` has the classes that occur in the rows, each with its total sample weight.
+        """
         if self.known is not None:
             counted += Classes.of(self.known, np.zeros(len(self.known)))
         labels = counted.labels.tolist()
@@ -235,7 +244,7 @@ class Labelling:
 
 
 def class_codes(block: Block, classes: Classes) -> Block:
-    """Return the block with class codes for labels, and each weight multiplied by its class's."""
+    """Return the block with class codes for labels, and class weights in its sample weights."""
     row_classes = classes.index(block.y)
     is_unknown = (row_classes < 0) & (block.weights > 0)
     if is_unknown.any():

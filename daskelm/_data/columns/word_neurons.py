@@ -1,10 +1,11 @@
 """Word neurons, which turn a column of free text into a score for each output.
 
-A word is a neuron that is on where the word occurs, and the scores are a ridge read-out of those
-neurons. They join the table as further columns, so that every term can combine them with the rest.
+This is a bag-of-words model. Its *features*, or neurons, are the TF-IDF values of words and of
+pairs of words, and its *scores* are a ridge regression of the targets on them. The scores join the
+table as further columns, so that the main model can combine them with the other columns.
 
-Those terms must see scores like the ones that new rows will get. So during a fit each row is scored
-by weights that were solved without its *fold*, as in stacking.
+The main model must be trained on scores like the ones that new rows will get. So during a fit each
+row is scored by weights that were solved without its cross-validation fold, as in stacking.
 """
 
 from dataclasses import dataclass
@@ -25,24 +26,28 @@ _FOLD_SEED = 7  # This keeps these folds apart from those of validation.
 
 @dataclass(frozen=True)
 class WordNeurons:
-    """The vocabulary and the read-out of one column.
+    """The vocabulary and the ridge weights of one column.
 
     Attributes
     ----------
+    column
+        The position of the column of text in X.
     weights : array of shape (n_features, n_outputs)
+        The ridge weights that score new rows, which were solved without leaving out a fold.
     target_range, centre : arrays of shape (2, n_outputs) and (n_outputs,)
         The weights were fitted to targets that were clipped to this range, less this centre.
     precision : array of shape (n_features,)
-        How firmly the rows so far hold each weight. A model for prediction alone lacks it.
+        The inverse variance of each feature's weights, which says how little an update with new
+        rows may move them. It is ``None`` in a model that serves for prediction alone.
     fold_weights : array of shape (n_cuts, n_folds, n_features, n_outputs)
         During a fit, the weights that were solved on the rows before each cut, without each fold.
     cuts
         In a forecast, the sorted times at which backtests begin. A row takes the weights of the
         last cut before it, or else of the first. Otherwise ``None``, and ``n_cuts`` is 1.
     folds_by_text
-        Whether equal texts share a fold, as they must if rows are copies.
+        Whether equal texts share a fold, as they must if the table has many duplicate rows.
     unit_weight
-        The mean weight of the fit's rows, which counts as one row in the ``precision``.
+        The mean sample weight of the fit's rows, which counts as one row in the ``precision``.
     """
 
     column: int
@@ -61,8 +66,12 @@ class WordNeurons:
         return self.weights.shape[1]
 
     def scores(self, column: pd.Series, block: Block) -> Floats:
-        """Return the scores, of shape (n_rows, n_outputs), of a block's texts."""
-        cells = Cells.of(column)
+        """Return the scores, of shape (n_rows, n_outputs), of a column of texts.
+
+        ``block`` holds the same rows. During a fit, their groups, positions in the table and times
+        decide which of the `fold_weights` score them.
+        """
+        cells = Cells.of(column)  # It has the distinct texts, and each row's index into them.
         require_short(cells.spellings, str(column.name))
         features = self.vocabulary.features(cells.spellings)
         if self.fold_weights is None or block.position is None:
@@ -75,7 +84,10 @@ class WordNeurons:
         return np.array(scores)[periods, folds, cells.rows]
 
     def strongest(self, output: int, sign: int, count: int) -> list[str]:
-        """Return the features that move an output's scores most in one direction, over all rows."""
+        """Return up to ``count`` features that most raise (``sign`` 1) or lower (-1) an output.
+
+        A feature's effect is weighted by the square root of the share of the rows that have it.
+        """
         idf = self.vocabulary.idf
         root_frequencies = np.exp(-idf / 2)
         effects = sign * self.weights[:, output] * idf * root_frequencies
@@ -84,7 +96,7 @@ class WordNeurons:
         return [phrases[feature] for feature in order if effects[feature] > 0]
 
     def check(self, n_columns: int) -> None:
-        """Raise a ValueError unless the arrays, as read from a file, fit together."""
+        """Raise a ValueError unless what a file held is consistent, for an X of ``n_columns``."""
         n_words, pairs = len(self.vocabulary.words), self.vocabulary.pairs
         require_indices([self.column], n_columns)
         require_indices(pairs, n_words**2)
