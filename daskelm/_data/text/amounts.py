@@ -27,8 +27,8 @@ _AMOUNT_PATTERN = (
     rf"(?P<numeral>[.,]?\d(?:[\d.,{_NEUTRAL_SEPARATORS}]*\d)?)(?P<exponent>[eE][+-]?\d+)?"
     r"(?P<after>\D*(?:m[23])?)$"
 )
-# Digits may be grouped as in 123,456 or, before a decimal point, as India's 1,23,456. They then
-# have no leading zero, so "0,125" cannot be 125.
+# Digits may be grouped as in 123,456 or, if the decimal mark is a point, as in India's 1,23,456.
+# Grouped digits have no leading zero, so "0,125" cannot be 125.
 _IN_THOUSANDS = r"[1-9]\d?\d?({separator}\d\d\d)+"
 _IN_LAKHS = r"[1-9]\d?({separator}\d\d)+{separator}\d\d\d"
 _GROUPINGS_BY_DECIMAL_MARK = {".": (_IN_THOUSANDS, _IN_LAKHS), ",": (_IN_THOUSANDS,)}
@@ -74,7 +74,7 @@ class Amounts:
         is not valid under this decimal mark.
         """
         is_well_formed = matches(self.numerals, _numeral_pattern(decimal_mark))
-        # A percentage is divided by an exponent, so it cannot have one of its own.
+        # A percentage is divided by 100 by appending "e-2", so it cannot have its own exponent.
         is_percent = self.units == "%"
         is_valid = is_well_formed & ~(is_percent & matches(self.exponents, "."))
         exponents = pc.if_else(is_percent, "e-2", self.exponents)
@@ -89,15 +89,18 @@ class Amounts:
 
     @property
     def show_unit(self) -> Bools:
-        """Which texts are amounts that show the column's unit. A bare zero is zero in any unit."""
+        """Which texts are amounts that show what unit the column has, or that it has none.
+
+        A zero without a unit shows neither, since it is zero in any unit.
+        """
         return self.units.astype(bool) | (self.has_unit("") & matches(self.numerals, "[1-9]"))
 
 
 def distinct_units(units: Iterable[str]) -> list[str]:
     """Return the different units among these in order, where "" is that of a bare number.
 
-    Beside money a bare number is money. But beside "12%" or "3k" it may be in that unit or in none,
-    so it counts as another.
+    Among amounts of money, a bare number is money too, so "" is left out. But beside "12%" or "3k"
+    a bare number may be in that unit or in none, so "" counts as a unit of its own.
     """
     distinct = sorted(set(units))
     stated = list(filter(None, distinct))

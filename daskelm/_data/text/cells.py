@@ -25,8 +25,8 @@ from pandas.api.types import infer_dtype
 
 from daskelm._math.arrays import Bools, Floats, Ints
 
-# These spell a gap, in any letter case. "None" and "-" can name a class, so a class label is
-# missing only if it is in the shorter list.
+# All `MISSING_SPELLINGS` spell a gap, in any letter case. But "None" and "-" can name a class, so a
+# class label is missing only if it is among the `MISSING_LABELS`.
 MISSING_LABELS = ("", "na", "n/a", "nan", "null", "?", "#n/a", "<na>", "\\n")
 MISSING_SPELLINGS = (
     *MISSING_LABELS,
@@ -38,10 +38,11 @@ _ISO_DATE_PATTERN = r"^\d{4}[-/]\d\d?[-/]\d\d?([T ]\d.*)?$"
 _UTC_OFFSET_PATTERN = r"[T ]\d[\d:.,]*\s*(?P<offset>Z|UTC|[+-][\d:]+)(?: UTC)?$"
 
 MAX_EXACT_INTEGER = 2**53  # Above this, a float64 cannot hold every integer.
-# In codes of up to this many characters, such as "Aa" and "AA", letter case counts.
+# A text of up to this many characters is taken for a *code*, such as "Aa" or "AA", in which letter
+# case counts.
 MAX_SHORT_CODE_LENGTH = 2
-SHORT_WORDS = ("no", "on", "ja")  # These are no codes, but go with "yes", "off" and "nein".
-# A float that prints with more characters may be a widened float32, which needs fewer.
+SHORT_WORDS = ("no", "on", "ja")  # These are not codes, but opposites of "yes", "off" and "nein".
+# A float that prints with more characters may be a float32 that was widened to float64.
 _MAX_FLOAT32_LENGTH = 11
 
 
@@ -129,7 +130,7 @@ class Cells:
         return replace(self, rows=self.rows[mask])
 
     def first(self, meaning: Meaning) -> tuple[int, str] | None:
-        """Return the number and the text of the first row with this meaning, if there is one."""
+        """Return the position and text of the first row with this meaning, if there is one."""
         rows = np.flatnonzero((self.meanings == meaning)[self.rows])
         return (int(rows[0]), self.spellings[self.rows[rows[0]]].as_py()) if len(rows) else None
 
@@ -172,7 +173,10 @@ def spell(value: Any) -> str:
 
 
 def fold_case(texts: pa.Array, short_words: tuple[str, ...] = SHORT_WORDS) -> pa.Array:
-    """Return the texts in lower case, except for short codes such as "Aa" and "AA"."""
+    """Return the texts in lower case, except for short codes such as "Aa" and "AA".
+
+    ``short_words`` are the short texts that are not codes, and so are put in lower case too.
+    """
     lower = pc.utf8_lower(texts)
     is_long = np.asarray(pc.utf8_length(texts)) > MAX_SHORT_CODE_LENGTH
     return pc.if_else(is_long | is_in(lower, short_words), lower, texts)
@@ -272,7 +276,7 @@ def typed_values(column: pd.Series) -> Floats:
 def plain_number_columns(frame: pd.DataFrame) -> list[int]:
     """Return the positions of the columns of NumPy's integers and floats.
 
-    Reading those together spares pandas' overhead, which rules a wide table's time.
+    Reading those together spares pandas' overhead per column, which dominates on a wide table.
     """
     return [
         column

@@ -23,7 +23,7 @@ from daskelm._data.text.cells import matches, to_seconds
 from daskelm._math.arrays import Floats
 
 COMPACT_FORMAT = "%Y%m%d"
-COMPACT_YEAR = 1e4  # In a date such as 20240131, a year counts this much.
+COMPACT_YEAR = 1e4  # One year adds this much to a date such as 20240131.
 COMPACT_YEARS = 1900, 2100  # Outside these years, eight digits are taken for an ordinary number.
 _YEAR = re.compile(r"(?<!\d)(1[89]|2[01])\d\d(?!\d)")
 # In a date such as 01/02/2024, only a whole column can tell which number is the day. Short numbers
@@ -98,8 +98,8 @@ def guess_formats(texts: list[str]) -> list[str]:
     """Return the ``strptime`` formats that any of the texts may have, sorted.
 
     Formats are left out if they lack a four-digit year, put the day directly after the year, or
-    have a zone's name, which may stand for several zones. So are those with literal letters, since
-    pandas takes any word that it does not know for one.
+    have a zone's name, which may stand for several zones. So are those with literal letters other
+    than T, since pandas makes any word that it does not know a literal part of the format.
     """
     with warnings.catch_warnings(action="ignore"):  # pandas warns if the day cannot come first.
         guesses = {
@@ -179,7 +179,7 @@ def _require_offset(zone_name: str | None, offset: int | None) -> int | None:
 
 
 def _parse_with_each_default(text: str, **options: object) -> list[datetime]:
-    """Return dateutil's reading under each of the two default dates, or none if it fails."""
+    """Return the date that dateutil parses under each of `_DEFAULT_DATES`, or [] if it fails."""
     try:
         return [parser.parse(text, default=default, **options) for default in _DEFAULT_DATES]
     except (ValueError, ArithmeticError):

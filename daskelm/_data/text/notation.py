@@ -6,7 +6,8 @@ readings remain, it raises an error and does not guess.
 
 A cell is *plain* if it needs no notation, as "1234.5" and "2024-02-01" do not. A *word* is a cell
 that is neither plain nor missing. An *amount* is a number with grouped digits, a decimal comma, a
-currency or another unit.
+currency or another unit. A *mark* is a point or a comma in a number. `Cells` holds a column's
+distinct texts, its *spellings*, each with a `Meaning` such as number, word or missing.
 """
 
 from dataclasses import dataclass, replace
@@ -62,7 +63,7 @@ class Notation:
     Attributes
     ----------
     reads
-        What the words of the column are.
+        What the column's words are read as.
     decimal
         The decimal mark of amounts, which is "." or ",".
     unit
@@ -146,7 +147,8 @@ def find_notation(name: str, cells: Cells, row_counts: Floats) -> Notation:
 def find_ambiguous_point(texts: pa.Array) -> str | None:
     """Return a numeral whose point may well separate thousands, as in 1.230 beside 980.
 
-    Were these decimals, final zeros would be written either everywhere (980.000) or nowhere (1.23).
+    If the point were a decimal mark, final zeros would be written either everywhere (980.000) or
+    nowhere (1.23).
     """
     is_ambiguous = matches(texts, AMBIGUOUS_POINT_PATTERN)
     all_points_ambiguous = (matches(texts, r"\.") == is_ambiguous).all()
@@ -173,7 +175,7 @@ def mixed_units_error(name: str, first: str, second: str) -> UserError:
 
 @dataclass(frozen=True)
 class _SpellingCounts:
-    """A column's distinct texts other than gaps, with the `Meaning` and the row count of each."""
+    """A column's distinct texts that are not missing, with the `Meaning` and row count of each."""
 
     name: str
     texts: pa.Array
@@ -198,7 +200,10 @@ class _SpellingCounts:
 
 
 def _numeral_notation(column: _SpellingCounts, values: Floats) -> Notation:
-    """Return the notation of a column without words. Its numerals may be dates like 20240131."""
+    """Return the notation of a column without words. Its numerals may be dates like 20240131.
+
+    ``values`` has the number that each of the column's texts spells.
+    """
     if (column.meanings == Meaning.NUMBER).all():
         if len(values) >= _MIN_QUANTITY_VALUES and dates.are_compact_dates(values):
             return Notation("dates", date_format=dates.COMPACT_FORMAT)
@@ -268,7 +273,8 @@ def _decimal_mark(
 ) -> str:
     """Return the decimal mark of a column's amounts, or "" if both marks give the same values.
 
-    ``by_point`` and ``by_comma`` are the readings under each mark, and null where it does not fit.
+    ``by_point`` and ``by_comma`` have each text as a plain numeral if that is its decimal mark, or
+    null if the text cannot be read so. ``is_amount`` says which of the texts are amounts.
     """
     needs_point = is_amount & np.asarray(by_comma.is_null())
     needs_comma = is_amount & np.asarray(by_point.is_null())

@@ -1,7 +1,7 @@
 """Store, hash and look up millions of strings without making a Python object for each.
 
 Arrow's own ``index_in`` builds a new hash table at every call. `Texts` builds one once, so that
-looking up a block of rows, or a single row, takes no longer when it holds more strings.
+the time for a look-up does not grow with the number of strings that it holds.
 """
 
 from collections.abc import Iterator, Sequence
@@ -70,7 +70,7 @@ class Texts(Sequence[str]):
         return self._probe(self._hash_table, wanted, insert=False)
 
     def position(self, text: str) -> int:
-        """Return what `find` does for one string."""
+        """Return the first position of one string, or -1 if it is absent."""
         return int(self.find(Texts.of([text]))[0])
 
     @cached_property
@@ -81,6 +81,7 @@ class Texts(Sequence[str]):
         return table
 
     def _probe(self, table: Ints, wanted: "Texts", insert: bool) -> Ints:
+        """Look the strings up in the hash table. With ``insert``, add those that it lacks."""
         return find_texts(
             table, self.data, self.offsets, wanted.data, wanted.offsets, wanted.hashes(), insert
         )

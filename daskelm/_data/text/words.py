@@ -1,9 +1,10 @@
 """Cutting free text into words, and turning it into sparse TF-IDF features.
 
 A *word* is what lies between two separators, in lower case. Scripts that are written without spaces
-have no such words, so there each character and each two in a row count as one. A *pair* is two
-words in a row. A *feature* is a word or a pair that a `Vocabulary` keeps, and a *row* is the
-position of a text. These rules are kept so simple that an ONNX graph can follow them exactly.
+(*unspaced* scripts) have no such words, so there each character counts as a word, and so do any two
+adjacent characters. A *pair* is two adjacent words. A *feature* is a word or a pair that a
+`Vocabulary` keeps, and a *row* is the position of a text. These rules are kept so simple that a
+model that is exported as an ONNX graph can follow them exactly.
 """
 
 import re
@@ -22,7 +23,7 @@ from daskelm._data.text.packed import Texts
 from daskelm._errors import UserError
 from daskelm._math.arrays import Bools, Floats, Ints
 
-MAX_TEXT_BYTES = 2**20  # This limits one cell.
+MAX_TEXT_BYTES = 2**20  # This limits the text of one row.
 SEPARATORS = (
     ' \t\n\r\v\f.,;:!?()[]{}<>"/\\|*#&+=_~-'
     "'\u2018\u2019"  # An apostrophe may be typed in any of these ways.
@@ -35,17 +36,20 @@ UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]"
 _MAX_UNSPACED_WORDS = 8000  # An ONNX graph needs an operator for each.
 MIN_ROWS = 2  # A word from a single row teaches nothing, and might be a person's name.
 MIN_PROSE_BYTES = 50  # Texts of this length are sentences, and not names.
-_MIN_SHARE_OF_PHRASES = 0.3
-_BATCH_BYTES = 2**20  # Cutting text into words takes tens of times its size.
+_MIN_SHARE_OF_PHRASES = 0.3  # A *phrase* is a text of several words.
+_BATCH_BYTES = 2**20  # Cutting text into words takes tens of times its size in memory.
 
-_Occurrences = tuple[pa.Array | Ints, Ints]  # These are keys of words or pairs, and their rows.
+# Both arrays have an entry for each occurrence of a word or a pair: a *key* that identifies it, and
+# the row in which it occurs.
+_Occurrences = tuple[pa.Array | Ints, Ints]
 
 
 def _cut_into_words(texts: pa.Array) -> tuple[pa.Array, Ints, int]:
     """Return all words, the row of each, and how many of them can form pairs.
 
-    Those come first, in the order of the texts, and include an empty word wherever a text begins
-    or ends with a separator. The words of unspaced scripts follow them.
+    The words that can form pairs are those between separators. They come first, in the order of the
+    texts, and include an empty word wherever a text begins or ends with a separator. The words of
+    unspaced scripts follow them.
     """
     texts = pc.utf8_lower(texts)
     # A whole text such as "None" is a missing value, as it is when CSV is read.
@@ -61,7 +65,7 @@ def _cut_into_words(texts: pa.Array) -> tuple[pa.Array, Ints, int]:
 
 
 def _unspaced_words(text: str) -> list[str]:
-    """Return each character of an unspaced script, and each two in a row."""
+    """Return each character of an unspaced script, and each two adjacent ones."""
     return re.findall(UNSPACED, text) + re.findall(f"(?=({UNSPACED}{UNSPACED}))", text)
 
 
@@ -71,7 +75,7 @@ def has_several_words(texts: pa.Array) -> Bools:
 
 
 def are_phrases(texts: pa.Array) -> bool:
-    """Return whether these distinct texts are names, titles or prose, and not codes."""
+    """Return whether these distinct texts are names, titles or prose, and not identifiers."""
     return bool(has_several_words(texts).sum() > _MIN_SHARE_OF_PHRASES * len(texts))
 
 
@@ -83,7 +87,7 @@ def _batches(texts: pa.Array) -> list[pa.Array]:
 
 
 def require_short(texts: pa.Array, name: str) -> None:
-    """Refuse a column with a cell beyond the limit."""
+    """Raise a `UserError` if a text in the column ``name`` is longer than `MAX_TEXT_BYTES`."""
     if (longest := pc.max(pc.binary_length(texts)).as_py() or 0) > MAX_TEXT_BYTES:
         raise UserError(
             f"Column {name!r} has a cell of {longest:,} bytes. The limit is {MAX_TEXT_BYTES:,}.",
@@ -97,6 +101,8 @@ class Vocabulary:
 
     Attributes
     ----------
+    words
+        The words, in sorted order.
     pairs : sorted array of shape (n_pairs,)
         Each pair's *key*: its first word's position times the number of words, plus its second's.
     idf : array of shape (n_features,)
@@ -139,7 +145,7 @@ class Vocabulary:
         return matrix
 
     def _occurrences(self, texts: pa.Array, pair_index: pd.Index) -> sp.csr_array:
-        """Return whether each text has each feature."""
+        """Return whether each text has each feature, with shape (n_texts, n_features)."""
         (words, word_rows), (pair_keys, pair_rows) = _look_up(self.words, texts)
         pairs = pair_index.get_indexer(pair_keys)
         is_kept = pairs >= 0
@@ -155,7 +161,7 @@ class Vocabulary:
 
 
 def _count_rows(batches: Iterable[_Occurrences]) -> pa.Table:
-    """Return each "key" that enough rows have with its "count" of rows, commonest first."""
+    """Return a table of each "key" that enough rows have and its row "count", commonest first."""
     by_batch = [
         pa.table({"key": keys, "row": rows}).group_by("key").aggregate([("row", "count_distinct")])
         for keys, rows in batches
@@ -167,7 +173,10 @@ def _count_rows(batches: Iterable[_Occurrences]) -> pa.Table:
 
 
 def _look_up(known: Texts, texts: pa.Array) -> tuple[_Occurrences, _Occurrences]:
-    """Return where the known words occur, keyed by their positions, and where their pairs do."""
+    """Return the occurrences of the known words, and those of pairs of known words.
+
+    A word's key is its position in ``known``. A pair's key is as in `Vocabulary.pairs`.
+    """
     words, rows, n_paired = _cut_into_words(texts)
     positions = known.find(Texts.of(words)).astype(np.int64)
     is_known = positions >= 0
