@@ -3,7 +3,8 @@
 Equal rows may be *copies* of one observation. A copy must not validate a model that was trained on
 its original, so `FoldKeys` puts equal rows into the same fold. But where inputs and targets take
 few values, rows are equal by *coincidence*, as new rows will be too. Holding those out together
-would remove every "yes" of some inputs from training at once. `Repeats` tells the two cases apart.
+would remove, say, all positive examples of some inputs from training at once. `Repeats` tells the
+two cases apart. A row's *inputs* are its values in X, and a `Block` holds some rows in memory.
 """
 
 from dataclasses import dataclass, replace
@@ -22,9 +23,10 @@ from daskelm._math.arrays import Floats, Ints, dense
 # If a smaller share of the rows repeat an earlier one, it matters little whether they are copies.
 _MIN_RELEVANT_SHARE = 0.02
 MIN_LARGE_SHARE = 0.05  # A smaller share of the rows hardly sways what validation finds.
-# Among copies too, this share may have inputs that happen to occur with another target.
+# Inputs are *ambiguous* if they occur with several targets. Even among copies, this share may be.
 _MAX_AMBIGUOUS_SHARE = 0.2
-# Chance need explain only this share of the equal inputs, since columns are seldom independent.
+# Inputs count as equal by coincidence if independent columns would give this share of the equal
+# pairs of rows. It is below 1, since columns are seldom independent.
 _MIN_SHARE_BY_CHANCE = 0.5
 _MAX_SHARE_OF_ONE_ROW = 0.5 / N_FOLDS  # A row that fills half a fold is sure to recur.
 _MAX_CHECKED_COLUMNS = 64  # Further columns could only make a coincidence less likely.
@@ -42,10 +44,12 @@ class Repeats:
     coincide
         Whether they are equal by coincidence, and are not copies.
     several_targets
-        Whether equal inputs often come with different targets, which may judge each other.
+        Whether equal inputs often come with different targets. Such rows are not copies, and so
+        may be in different folds.
     are_tallied
-        Whether equal rows have been summed into one, as in a table of frequencies. The "yes" row of
-        some inputs then tells against their "no" row, and so both must be held out together.
+        Whether equal rows have been summed into one, as in a table of frequencies. Some inputs then
+        have one row for the target "yes" and one for "no". A model that is trained on only one of
+        them would be far off on the other, and so both must be held out together.
     """
 
     share: float = 0.0
@@ -58,7 +62,8 @@ class Repeats:
         """Decide from the samples that the scan, which is the first pass over the rows, has drawn.
 
         ``scan.pairs`` is a sample of the distinct pairs of inputs and target, with the number of
-        rows that have each. A pair's key is a hash of the inputs followed by one of the target.
+        rows that have each in ``repeats``. A pair's key has a hash of the inputs in its leading
+        bits, and a hash of the target in its last `TARGET_BITS`.
         """
         if scan is None or scan.pairs is None:
             return cls()
@@ -70,7 +75,8 @@ class Repeats:
             n_earlier_with_inputs = np.mean(_occurrences(input_keys) - 1) / 2
             chance_of_target = np.mean(_occurrences(target_keys) - 1) / len(target_keys)
             if n_earlier_with_inputs * chance_of_target > MIN_LARGE_SHARE:
-                return cls(share, are_tallied=True)  # Chance alone would have repeated far more.
+                # Chance alone would have made far more rows equal, so those must have been summed.
+                return cls(share, are_tallied=True)
             coincide = False
         elif n_rows.max() > _MAX_SHARE_OF_ONE_ROW * scan.n_rows:
             coincide = True
@@ -116,13 +122,13 @@ class FoldKeys:
 
     Most keys are just hashes. But the sampled rows of the rarest classes, which in a small table
     are all rows, get consecutive numbers in the order of their targets. They thus go to the folds
-    in turn, which stratifies those.
+    in turn, which stratifies the folds.
 
     Attributes
     ----------
     with_targets
-        Whether targets are hashed too. They are only if the inputs do not tell the rows apart, so
-        that as a rule a change of the targets' unit moves no row to another fold.
+        Whether targets are hashed too. That is done only if the inputs do not tell the rows apart,
+        so that as a rule a change of the targets' unit moves no row to another fold.
     hashes, numbers
         The sorted hashes of the rows that have consecutive numbers, and those numbers.
     """
@@ -139,7 +145,7 @@ class FoldKeys:
         """Return the keys, or ``None`` if the copies of one row would swamp their fold.
 
         ``sample`` holds distinct rows as numbers. ``repeats`` says how often each of them occurs,
-        and ``strata`` has its class or its target.
+        and ``strata`` has its class or its target. Both have shape (n_rows,).
         """
         hashes, first_rows, inverse = np.unique(
             _row_hashes(sample, seed, with_targets), return_index=True, return_inverse=True

@@ -4,6 +4,9 @@ Before a model's weights are solved, its hidden layer may be adapted to the targ
 sample, which is called *shaping* it. The last rows of that sample are held back to compare trial
 layers, which is called *tuning*. The model would look too good on the rows that have shaped its
 layer, so those must never validate it.
+
+`Rows` is a lazy table, and a `Block` holds some of its rows in memory. A `Sample` wraps a block of
+randomly chosen rows.
 """
 
 from dataclasses import dataclass, replace
@@ -32,7 +35,8 @@ def n_tuning_rows(n_rows: int) -> int:
 class ShapingRows:
     """The rows that have shaped a layer, known by the sorted hashes of their cells and targets.
 
-    The cells are hashed as the user gave them, before they are turned into numbers.
+    The hashes are the ``keys``, and ``seed`` is their seed. The cells are hashed as the user gave
+    them, before they are turned into numbers.
     """
 
     keys: Ints
@@ -63,12 +67,14 @@ class Roles:
     Attributes
     ----------
     splitter
-        Puts the rows into segments, such as folds, and lists the splits of those into training and
-        validation rows. Without one, each row is left out in turn.
+        Puts each row into a numbered *segment*, such as a fold or a period of time. Each of its
+        ``splits`` has two masks over the segments, ``train`` and ``test``. Without a splitter,
+        validation is by leave-one-out.
     frozen
-        Whether the layer was shaped by another fit.
+        Whether the hidden layer comes from another fit, and is used as it is.
     fold_keys
-        Makes a row's fold follow from its content. Without them, it follows from its position.
+        Makes a row's fold follow from its content, so that duplicate rows share a fold. If it is
+        ``None``, the fold follows from the row's position in the table.
     """
 
     splitter: Splitter | None = None
@@ -78,7 +84,7 @@ class Roles:
 
     @property
     def dependent(self) -> bool:
-        """Whether the rows of a segment tell about each other, as those of a group do."""
+        """Whether the rows of a segment are statistically dependent, as those of a group are."""
         return self.splitter is not None and self.splitter.dependent
 
     def with_fold_keys(self, block: Block) -> Block:
@@ -94,11 +100,12 @@ class Roles:
         """Return the rows of a random sample that may shape a layer, with the tuning rows last."""
         splitter = self.splitter
         if splitter is None or len(splitter.splits) > 1:
-            # Any row may have to validate, so a fifth of the sample is kept for that. Those rows
-            # are evenly spread over the first target's order, which makes them typical.
+            # No rows are set aside for validation alone, so a fifth of the sample is kept from
+            # shaping. Taking every fifth row in the order of the first target makes those typical.
             order = np.argsort(sample.y.reshape(len(sample), -1)[:, 0], kind="stable")
             return sample[np.sort(np.delete(order, np.s_[N_FOLDS // 2 :: N_FOLDS]))]
         sample = sample[splitter.splits[0].train[segments(splitter.assign(sample.block))]]
+        # In this order, the last rows can validate a model of the others, as tuning rows must.
         order = np.argsort(splitter.sort_keys(sample.block), kind="stable")
         n_training = len(order) - n_tuning_rows(len(order))
         return sample[np.r_[np.sort(order[:n_training]), order[n_training:]]]

@@ -3,7 +3,8 @@
 The rows are never in memory all at once, so there are no lists of indices as in scikit-learn.
 Instead, a *splitter* tells from a row's own fields which of a few *segments* it belongs to, such as
 a fold or a period of time. A *split* then says which segments train one model, and which segments
-validate it. Rows arrive in blocks, and a ``sample`` is a random part of them as one block.
+validate it. Rows arrive in `Block` objects, which hold X, y and further fields such as ``groups``
+and ``time``. A ``sample`` is a random part of the table as one block. ``mix`` is a seeded hash.
 """
 
 from abc import ABC, abstractmethod
@@ -26,7 +27,7 @@ from daskelm._errors import UserError
 from daskelm._math.arrays import Bools, Floats, Ints
 
 N_FOLDS = 5
-# So many groups or rows are placed in folds one by one. For more, a hash balances the folds well.
+# Up to this many groups or rows are placed in folds one by one. Beyond, a hash balances them well.
 MAX_BALANCED = 1000
 # The quantiles of time at which validation periods start. Each split forecasts the next 15%.
 _FORWARD_QUANTILES = 0.4, 0.55, 0.7, 0.85
@@ -66,7 +67,7 @@ class Splitter(ABC):
     single
         Whether only the first split is used.
     dependent
-        Whether the rows of a segment tell about each other, as those of a group or a period do.
+        Whether the rows of a segment are statistically dependent, as in a group or a period.
     """
 
     single: bool = False
@@ -83,7 +84,7 @@ class Splitter(ABC):
 
     @abstractmethod
     def _splits(self) -> list[Split]:
-        """Return the splits of those segments, beginning with the best one to use alone."""
+        """Return the splits of the subclass's segments, with the best one to use alone first."""
 
     @property
     def splits(self) -> list[Split]:
@@ -171,8 +172,9 @@ class Holdout(Splitter):
 def _folds(block: Block, n_folds: int, seed: int) -> Ints:
     """Return each row's fold, by the hash of its content if it has one, or else by its position.
 
-    Each run of ``n_folds`` positions covers all folds. So those are equal in size, and stratified
-    if the rows are sorted by class. A random rotation of each run breaks up periodic data.
+    A row's *position* is its number in the whole table. Each run of ``n_folds`` positions covers
+    all folds. So the folds are equal in size, and stratified if the rows are sorted by class. A
+    random rotation of each run breaks up periodic data.
     """
     if block.fold_key is not None:
         return (block.fold_key % np.uint64(n_folds)).astype(np.int64)
@@ -209,7 +211,8 @@ class EvalSetSplit(Splitter):
 class GroupKFold(Splitter):
     """Cross-validation in which all rows of a group are in the same fold.
 
-    The groups with the sorted ``keys`` are in the given ``folds``. Others get theirs by a hash.
+    ``keys`` are the sorted hashes of the largest groups, and ``folds`` has the fold of each. Any
+    other group gets a pseudo-random fold.
     """
 
     seed: int
@@ -294,7 +297,8 @@ class InterleavedPeriods(Splitter):
 
     The structure of a forecasting model is chosen in this way. A single last period would be a
     noisy test, and would hide from the model whatever first appears in it. The finished model is
-    then backtested forward in time.
+    then backtested forward in time. Every fifth period is in the same one of five segments, and
+    ``held_out`` is the segment that validates.
     """
 
     starts: Floats
@@ -306,7 +310,9 @@ class InterleavedPeriods(Splitter):
     def of(cls, sample: Block, min_length: float, last_break: float) -> "InterleavedPeriods":
         """Choose periods with equal shares of the sample, if possible of ``min_length`` or more.
 
-        The rows since the ``last_break`` get periods enough for some to train and some to validate.
+        ``min_length`` is in the units of the time. ``last_break`` is the latest time at which the
+        effect of the inputs changed, or -inf. The rows since then get enough periods for some to
+        train and some to validate.
         """
         times = sample.time
         n_periods = _MAX_PERIODS
@@ -321,12 +327,13 @@ class InterleavedPeriods(Splitter):
         folds = segments(splitter.assign(sample))
 
         def n_judged_columns(fold: int) -> int:
+            """Return how many columns vary both within this segment and outside it."""
             parts = sample[folds == fold], sample[folds != fold]
             varies = [Moments.of(part.X, part.weights).deviation > 0 for part in parts]
             return int(np.sum(varies[0] & varies[1]))
 
-        # The middle one of each five periods validates, unless another has a rare input, such as a
-        # promotion, which it lacks. Tuning would otherwise take that input's effect for noise.
+        # The middle segment validates, unless more columns vary in another. A rare input, such as a
+        # promotion, must occur in the validation rows, or tuning would take its effect for noise.
         by_preference = sorted(np.unique(folds).tolist(), key=lambda fold: abs(fold - cls.held_out))
         return replace(splitter, held_out=max(by_preference, key=n_judged_columns))
 

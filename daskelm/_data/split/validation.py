@@ -1,4 +1,8 @@
-"""Validation rows with the scores that they got from a model that was not trained on them."""
+"""Validation rows with the scores that they got from a model that was not trained on them.
+
+A *score* is the model's output before the inverse link function. A *backtest* forecasts known rows
+of a time series by a model of the earlier rows.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -8,14 +12,30 @@ from daskelm._math.arrays import Floats, Ints, take_rows
 
 @dataclass(frozen=True)
 class BacktestRows:
-    """What is known of each row of a forecast's backtests, beside its score."""
+    """What is known of each row of a forecast's backtests, beside its score.
 
-    origin: Floats  # the time from which the row was forecast
-    distance: Floats  # from that origin
-    naive: Floats  # the seasonal naive forecast, of shape (n_rows, n_outputs)
-    scales: Floats  # the usual error of the row's series, of the same shape
-    widening: Floats  # by which the row's interval is multiplied
-    bias: Floats  # a shift of the score, for the error that the rows of one origin share
+    Attributes
+    ----------
+    origin : array of shape (n_rows,)
+        The last time of the rows on which the backtest's model was fitted.
+    distance : array of shape (n_rows,)
+        How far ahead the row was forecast, in the units of the time.
+    naive : array of shape (n_rows, n_outputs)
+        The seasonal naive forecast, as a baseline.
+    scales : array of shape (n_rows, n_outputs)
+        The usual size of an error in the row's time series.
+    widening : array of shape (n_rows,)
+        The factor by which errors grow at the row's distance, which widens its prediction interval.
+    bias : array of shape (n_rows, n_outputs)
+        A shift of the score, which stands for the error that forecasts made at one time share.
+    """
+
+    origin: Floats
+    distance: Floats
+    naive: Floats
+    scales: Floats
+    widening: Floats
+    bias: Floats
 
     def __getitem__(self, kept: Ints | slice) -> "BacktestRows":
         return BacktestRows(**{name: values[kept] for name, values in vars(self).items()})
@@ -28,15 +48,15 @@ class Validation:
     Attributes
     ----------
     rows
-        The rows as numbers, with the weights that the user gave and no class weights.
+        Their X and y as numbers, with the sample weights that the user gave and no class weights.
     scores : array of shape (n_rows, n_outputs)
-        The sum of the terms' scores, without any offsets.
+        The model's scores, without any offsets that the user wants added to them.
     out_of_sample
         False if nothing could be left out, so that the scores are those of training rows.
     clusters : array of shape (n_rows,)
         Keys that are equal for rows whose errors may be alike, such as those of one group.
     backtest
-        For a forecast, where each row was forecast from.
+        For a forecast, what the backtests tell of each row.
     """
 
     rows: Block
