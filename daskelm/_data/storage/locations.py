@@ -61,7 +61,7 @@ def locate(place: "str | os.PathLike[str] | Location") -> Location:
 
 
 def parent_of(place: "UPath") -> "UPath":
-    """Return the folder that holds it. ``UPath.parent`` fails on some file systems, as Arrow's."""
+    """Return the parent folder. ``UPath.parent`` fails on some file systems, such as Arrow's."""
     return place.with_segments(posixpath.dirname(place.path.rstrip("/")))
 
 
@@ -79,7 +79,7 @@ def file_key(path: Path) -> object:
 
 
 def url_options(url: str) -> dict[str, Any]:
-    """Return the options with which fsspec must open the URL, and check for s3fs if it is S3's."""
+    """Return fsspec's options for opening the URL. For S3, check that s3fs is installed."""
     if re.search(r"(^|::)s3a?://", url):
         require("s3fs", "S3")
     # Percent-encoding a signed query a second time could spoil its signature.
@@ -126,7 +126,7 @@ def changed_error(what: str) -> UserError:
 
 
 def not_visible_error(what: str) -> FileNotFoundError:
-    """Return the error for a file that the client could see and a worker cannot."""
+    """Return the error for a file that the Dask client could see and a worker cannot."""
     return FileNotFoundError(
         f"A worker cannot see {what}. Unless it was deleted, put the data (for CSV, also Dask's "
         "temporary-directory) where every worker can reach it by the same path."
@@ -136,13 +136,13 @@ def not_visible_error(what: str) -> FileNotFoundError:
 def map_concurrently(
     request: Callable[[Argument], Answer], arguments: Iterable[Argument]
 ) -> list[Answer]:
-    """Return ``request`` of each argument in order, for a function that mostly waits for I/O."""
+    """Return ``request(argument)`` for each argument in order, using threads to wait for I/O."""
     with executor(_MAX_REQUESTS) as pool:
         return list(pool.map(request, arguments))
 
 
 def names_in(folder: Location) -> list[str]:
-    """Return the names in the folder, or none if it does not exist.
+    """Return the names in the folder, or an empty list if it does not exist.
 
     This needs no permission for anything outside the folder.
     """

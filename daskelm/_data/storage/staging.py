@@ -7,6 +7,8 @@ command. A later command removes the workspaces that killed commands have left.
 On a disk, a workspace is locked while it is in use, and the draft is renamed. At a URL, a folder
 can be neither locked nor renamed. There a new command takes over from any other that writes the
 same output, and the draft is copied while a marker file says that the output is incomplete.
+
+A `Location` is a `Path` on a disk, or a `UPath` for a URL, whose ``fs`` is an fsspec file system.
 """
 
 import errno
@@ -61,7 +63,7 @@ def staged_folder(place: Location) -> AbstractContextManager[Location]:
 
 
 def can_see_draft(draft: Location) -> bool:
-    """Return whether this process reaches the same folder that `staged_folder` gave the client."""
+    """Return whether this process, such as a Dask worker, reaches a draft from `staged_folder`."""
     try:
         parent = draft.parent if isinstance(draft, Path) else parent_of(draft)
         return (locate(parent) / _IN_USE_MARKER).exists()
@@ -85,7 +87,7 @@ def _short_hash(text: str) -> str:
 
 @contextmanager
 def _staged_local_file(path: Path) -> Iterator[IO[bytes]]:
-    if _is_stream(path):  # Renaming a draft onto it would replace it for all its users.
+    if _is_stream(path):  # Renaming a draft onto a stream would replace it for all its users.
         with path.open("wb") as file:
             yield file
         return
@@ -160,7 +162,7 @@ def _remove_abandoned(parent: Path, pattern: str) -> None:
     """Remove the workspaces whose names match the pattern, unless they are locked."""
     for workspace in parent.glob(pattern):
         with suppress(OSError, locket.LockError):
-            # One without content may be new, and about to be locked.
+            # A workspace without its "content" folder may be new, and about to be locked.
             if (workspace / "content").exists():
                 with locket.lock_file(workspace / "lock", timeout=0):
                     shutil.rmtree(workspace / "content")
@@ -169,7 +171,10 @@ def _remove_abandoned(parent: Path, pattern: str) -> None:
 
 @contextmanager
 def _naming_failed_writes(path: Path, hidden_prefix: Path) -> Iterator[None]:
-    """Name ``path`` in a failed write's error, if that names no file or one in a workspace."""
+    """Name ``path`` in a failed write's error, if the error names no file or one in a workspace.
+
+    The path of every workspace starts with ``hidden_prefix``.
+    """
     try:
         yield
     except OSError as error:
@@ -209,7 +214,7 @@ def _staged_upload(place: "UPath") -> Iterator[IO[bytes]]:
 
 
 def _files_can_commit(fs: Any, unused_path: str) -> bool:
-    """Return whether this file system's files have a ``commit``, which only an open one shows."""
+    """Return whether the file system's files have a ``commit`` method, by opening a trial file."""
     file = fs.open(unused_path, "wb", autocommit=False)
     _discard_upload(file)
     with suppress(Exception):  # Most file systems have made no file.
@@ -266,7 +271,7 @@ def _new_remote_workspace(parent: "UPath", output_name: str) -> "UPath":
 
 
 def _remove_remote_workspace(workspace: "UPath") -> None:
-    delete(workspace, [_IN_USE_MARKER])  # This goes first, so that no half draft is published.
+    delete(workspace, [_IN_USE_MARKER])  # Without it, a half-deleted draft is not published.
     with naming_errors(workspace, "delete"):
         delete(workspace, files_below(workspace))
         remove_empty_folders(workspace)
