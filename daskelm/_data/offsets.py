@@ -1,6 +1,8 @@
-"""Offsets: numbers that the user wants added to the rows' scores, such as another model's.
+"""Offsets: numbers that the user wants added to the scores, such as another model's scores.
 
-An offset is the first part of a row's ``base``, the score on top of which terms are fitted.
+A row's *score* is the model's output before the inverse link function. It is the row's offset plus
+a sum of *terms*, which are parts of the model that are fitted in turn. The rows come in `Block`
+objects, whose ``base`` is each row's score without the term that is being fitted.
 """
 
 from dataclasses import replace
@@ -25,11 +27,12 @@ def largest_offset(loss: Loss) -> float:
 
 
 def checked_offsets(rows: Rows, loss: Loss) -> Rows:
-    """Return rows whose offsets, if they have any, are floats that suit the loss."""
+    """Return lazy rows that check any offsets as they are read, and convert them to floats."""
     return rows.apply(_check, loss) if "offset" in rows.metadata else rows
 
 
 def _check(block: Block, loss: Loss) -> Block:
+    """Return the block with its offsets as floats, or raise a `UserError` for an unsuitable one."""
     cells = np.asarray(block.offset)
     offsets = np.asarray(pd.to_numeric(cells, errors="coerce"), float)
     largest = largest_offset(loss)
@@ -56,7 +59,10 @@ def with_base(block: Block) -> Block:
 
 
 def without_base(block: Block, loss: Loss) -> Block:
-    """Return the block with the targets and weights that its ``base`` leaves to be fitted."""
+    """Return the block without its ``base``, and with the residuals as its targets.
+
+    The loss defines those residuals, and may multiply the sample weights to go with them.
+    """
     if block.base is None:
         return block
     y, weight_factors = loss.residual_targets(block.base, block.y)

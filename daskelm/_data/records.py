@@ -1,6 +1,6 @@
 """How a class is stored in a model file, and checks for what has been read from one.
 
-Compiled kernels check no index, and NumPy broadcasts an array that is too short. So the arrays of
+Compiled loops check no index, and NumPy broadcasts an array that is too short. So the arrays of
 a damaged file could crash the process or give wrong predictions, unless they are checked first.
 """
 
@@ -13,11 +13,22 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Record:
-    """How a class is stored: under ``tag``, with ``keys`` mapping stored keys to its attributes.
+    """How the objects of one class are stored in a model file.
 
     Tags and keys belong to the file format, and change only with its version. The class and its
-    attributes may be renamed freely. ``build`` makes an object from the stored attributes, where
-    calling the class would not do.
+    attributes may be renamed freely.
+
+    Attributes
+    ----------
+    tag
+        The name of the class in the file.
+    kind
+        The class.
+    keys
+        For each key in the file, the name of the attribute that is stored under it.
+    build
+        A function that makes an object from the stored attributes, if calling the class would
+        not do.
     """
 
     tag: str
@@ -27,7 +38,11 @@ class Record:
 
 
 def record(tag: str, kind: type, /, *same: str, **renamed: str) -> Record:
-    """Return a record whose keys are the ``same`` as the attributes, or ``key="attribute"``."""
+    """Return the `Record` of the class ``kind``.
+
+    ``same`` lists the attributes that are stored under their own names. Each of the others is given
+    as ``key="attribute"``.
+    """
     return Record(tag, kind, {name: name for name in same} | renamed)
 
 

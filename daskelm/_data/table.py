@@ -1,4 +1,11 @@
-"""A table to train on: from rows as the user gave them to blocks of numbers that solvers read."""
+"""A table to train on: from rows as the user gave them to blocks of numbers that solvers read.
+
+`Rows` is a lazy data set. A *pass* reads all of it, one `Block` of rows at a time. The *scan* is
+the first pass, which finds out what the columns hold and draws a random sample, the *examples*.
+
+The model is a hidden layer with a linear read-out, to which *sparse terms* may be added. Those are
+look-up tables, chiefly *tiles*, which have a weight for each cell of a grid over a few columns.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -26,9 +33,9 @@ from daskelm._errors import UserError
 from daskelm._math.losses.base import Loss
 
 VALIDATION_ROWS = 10_000  # This many rows measure an error to a per cent or two.
-ROUGH_VALIDATION_ROWS = 1000  # So many serve where a row has very many outputs.
-# An *event* is a row that differs from the commonest target. If events are this few and this rare,
-# the fifth of them that validate cannot tune sparse terms, or tell whether those help.
+ROUGH_VALIDATION_ROWS = 1000  # This many must do if the model has very many outputs.
+# An *event* is a row whose target is not the commonest one. If events are this few and this rare,
+# the fifth of them that is held out for validation is too small to tune or judge sparse terms.
 _FEW_EVENTS = 100
 _RARE_SHARE = 0.1
 
@@ -43,12 +50,15 @@ class TrainingTable:
         How cells are read as numbers. Unless ``columns_are_fitted``, only their names are known.
     labelling
         For classification, the class weights and the labels that are known beforehand.
-    classes, scan
-        What the first pass has found. The scan holds a random sample, the ``examples``.
+    classes
+        For classification, all labels with their class weights, once the scan has been made.
+    scan
+        What the scan has found, with its ``examples``.
     eval_set
         Further rows that the user gave to validate on.
     restatement
-        In a forecast, the step that takes the series' history out of a block's targets.
+        In a forecast, a function that rewrites a block's targets, weights or times, for instance
+        to take the slowly changing level of each time series out of its targets.
     """
 
     rows: Rows
@@ -83,12 +93,24 @@ class TrainingTable:
         max_blocks: int | None = None,
         reads_words: bool = False,
     ) -> "TrainingTable":
-        """Return the table after its first pass, which fitted columns alone do not need.
+        """Return the table after its scan, with fitted columns.
 
-        ``n_examples`` is the size of the sample, or zero for the usual one. With ``max_blocks``, so
-        many blocks stand for all, which is enough to say what a fit will cost. The pass is made
-        again if it finds a column to split, or one to leave out. Unless the fit ``reads_words``,
-        that is any column of text.
+        The scan is skipped if the columns are fitted, and neither classes nor examples are needed.
+        It is repeated if it finds a column of text to leave out, or a column to *split*: one with
+        recurring words among its numbers, which move to a categorical column of their own.
+
+        Parameters
+        ----------
+        n_examples
+            The size of the sample. Zero means `VALIDATION_ROWS`, or none if there is no target.
+        seed
+            The seed by which rows are sampled.
+        sparse_terms
+            Whether sparse terms will be tried. They need even the rare levels of categories.
+        max_blocks
+            If given, only this many blocks are read, which is enough to say what a fit will cost.
+        reads_words
+            Whether the fit can use the words of free text. If not, such columns are left out.
         """
         if self.columns_are_fitted and not (self.labelling or n_examples):
             return self
@@ -111,7 +133,8 @@ class TrainingTable:
             rows = rows.with_sizes(result.sizes)
         columns = self.columns
         if not self.columns_are_fitted:
-            all_levels = sparse_terms or "time" in rows.metadata  # Every series keeps its name.
+            # With a time, a category may name the time series, so its rare levels are needed too.
+            all_levels = sparse_terms or "time" in rows.metadata
             columns = result.with_odd_columns(columns, all_levels)
             if not reads_words:
                 columns = columns.without_words()
@@ -127,7 +150,7 @@ class TrainingTable:
         return TrainingTable(rows, columns, True, self.labelling, classes, result)
 
     def with_words(self, words: tuple[WordNeurons, ...]) -> "TrainingTable":
-        """Return the table with these word neurons' scores as further columns."""
+        """Return the table with the scores of these bag-of-words models as further columns."""
         assert self.scan and self.scan.moments
         if not words:
             return self
@@ -179,7 +202,7 @@ class TrainingTable:
 
     @property
     def examples(self) -> Sample:
-        """The scan's random sample, with its cells as they came."""
+        """The scan's random sample, whose X is not yet encoded as numbers."""
         assert self.scan and self.scan.examples is not None
         return self.scan.examples
 
@@ -190,14 +213,17 @@ class TrainingTable:
 
     @cached_property
     def numeric_examples(self) -> Block:
-        """The scan's random sample as solvers read rows."""
+        """The scan's random sample as numbers, with class codes of -1 and 1 for any labels."""
         block = with_base(self.columns.read(self.examples.block))
         return targets.class_codes(block, self.classes) if self.classes else block
 
     def restated(
         self, restatement: Callable[[Block], Block], has_new_targets: bool = False
     ) -> "TrainingTable":
-        """Return the table with a forecast's step applied to its sample and its later passes."""
+        """Return the table with a `restatement` applied to its examples and in its later passes.
+
+        ``has_new_targets`` says that it changes the targets, whose moments are then recomputed.
+        """
         assert self.scan
         block = restatement(self.columns.read(self.examples.block))
         examples = self.examples.with_fields(
@@ -214,7 +240,9 @@ class TrainingTable:
     ) -> Rows:
         """Return all rows as solvers read them, followed by those of any ``eval_set``.
 
-        ``shaping_rows`` are those that shaped the hidden layer, which works in this ``dtype``.
+        ``roles`` says how rows are divided for validation. ``shaping_rows`` are the rows to whose
+        targets the hidden layer was adapted, which must not validate it. ``dtype`` is the precision
+        in which that layer computes.
         """
         rows = self.columns.matched(roles.mark_shaping_rows(self.rows, shaping_rows))
         if self.eval_set:
@@ -247,12 +275,16 @@ class TrainingTable:
 
     @property
     def repeated_share(self) -> float:
-        """The share of the rows that repeat another's inputs, or 0 for a table of frequencies."""
+        """The share of the rows that repeat an earlier row's inputs.
+
+        It counts as 0 for a table of frequencies, in which equal rows have been summed into one.
+        """
         inputs = self.scan.inputs if self.scan and not self.repeats.are_tallied else None
         return 0.0 if inputs is None else float(1 - 1 / inputs.repeats.mean())
 
     @cached_property
     def repeats(self) -> Repeats:
+        """How many rows are equal, and whether they are copies or are equal by chance."""
         return Repeats.of(self.scan, self.columns)
 
     @cached_property
@@ -284,13 +316,13 @@ def _checked(rows: Rows, has_labels: bool, loss: Loss | None) -> Rows:
 
 
 def _without_unknown_classes(block: Block, classes: Classes) -> Block:
-    """Take the weight from rows of a class that no model can predict."""
+    """Return the block with zero weight on the rows whose label is not among the classes."""
     is_known = classes.index(block.y) >= 0
     return replace(block, sample_weight=np.where(is_known, block.weights, 0))
 
 
 def suited_targets(rows: Rows, loss: Loss) -> Rows:
-    """Return rows that refuse real targets which the loss cannot take."""
+    """Return lazy rows that refuse any regression target outside the loss's domain."""
     return rows.apply(_check_targets, loss, rows.target_names)
 
 
@@ -307,5 +339,5 @@ def _check_targets(block: Block, loss: Loss, names: tuple[str, ...]) -> Block:
 
 
 def n_validation_rows(max_scores: int, n_outputs: int) -> int:
-    """Return how many rows to validate on, if they should have no more than so many scores."""
+    """Return how many rows to validate on, aiming at ``n_rows * n_outputs <= max_scores``."""
     return int(np.clip(max_scores // n_outputs, ROUGH_VALIDATION_ROWS, VALIDATION_ROWS))
