@@ -50,7 +50,8 @@ class Validation:
     rows
         Their X and y as numbers, with the sample weights that the user gave and no class weights.
     scores : array of shape (n_rows, n_outputs)
-        The model's scores, without any offsets that the user wants added to them.
+        The model's scores. They lack any offsets that the user wants added, until the step that
+        assesses the model adds those.
     out_of_sample
         False if nothing could be left out, so that the scores are those of training rows.
     clusters : array of shape (n_rows,)
