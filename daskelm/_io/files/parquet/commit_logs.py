@@ -28,8 +28,8 @@ from daskelm._data.storage.locations import map_concurrently, naming_errors, wit
 from daskelm._errors import UserError, require
 from daskelm._io.files.file import as_user_error
 
-# Each format has a folder for its log. Where that folder has an everyday name, a file in it must
-# also match a pattern.
+# Each format's name, as a message words it, maps to the folder of its log and a pattern. Where the
+# folder has an everyday name, it counts as a log only if a file in it matches the pattern.
 _REFUSED_TABLE_FORMATS = {
     "a Hudi": (".hoodie", None),
     "an Iceberg": ("metadata", r"\.metadata\.json"),
@@ -58,8 +58,8 @@ def uncommitted_files(
     ancestors = {
         path[: slash.start()] for path in paths for slash in re.finditer("(?<=[^/:])/", path)
     }
-    # A log lies above a table's partitions, such as "day=1", which may be very many. A folder with
-    # such a name may be a table itself, so the first of each depth stands for the others.
+    # A log usually lies above the partition folders, such as "day=1", which may be too many to
+    # search. But such a folder may be a whole table, so the first one at each depth is searched.
     is_partition = {folder for folder in ancestors if "=" in posixpath.basename(folder)}
     by_depth = {folder.count("/"): folder for folder in sorted(is_partition, reverse=True)}
     folders = sorted((ancestors - (is_partition - {typed_path})) | {*by_depth.values()})
@@ -136,8 +136,8 @@ def _discarded_by_databricks(file_system: AbstractFileSystem, folder: str) -> se
     """Return the folder's files whose write never finished, or that a later write replaced.
 
     Databricks marks the start of a write with a file "_started_ID", and its end with a file
-    "_committed_ID", which lists the files that it adds and removes. Its other files are those of
-    tasks that failed.
+    "_committed_ID", which lists the files that the write adds and removes. Any other file with that
+    ID in its name comes from a task that failed.
     """
     names = _list_names(file_system, folder)
     writes = {name.removeprefix("_started_") for name in names if name.startswith("_started_")}
@@ -215,7 +215,7 @@ def read_delta_log(file_system: AbstractFileSystem, folder: str) -> DeltaSnapsho
 
 
 def _copy_delta_log(file_system: AbstractFileSystem, log: str, copy: Path) -> None:
-    """Copy the log's files, but for the numbered ones from before its last checkpoint."""
+    """Copy a Delta Lake log, except the numbered files that its last checkpoint makes needless."""
     with naming_errors(log):
         names = [
             posixpath.relpath(path, log) for path in file_system.find(log) if not path.endswith("/")
@@ -233,7 +233,7 @@ def _copy_delta_log(file_system: AbstractFileSystem, log: str, copy: Path) -> No
 
 
 def _is_folder(file_system: AbstractFileSystem, path: str) -> bool:
-    # Credentials may be for one prefix, and then cannot look at the folders above it.
+    # Credentials may cover only one prefix of a bucket, so looking at a folder above it may fail.
     with suppress(OSError):
         return file_system.isdir(path)
     return False

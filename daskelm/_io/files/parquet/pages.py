@@ -40,24 +40,26 @@ _HEADER_BUFFER_BYTES = 1024  # This holds nearly any page header, so that each c
 class PageSkippingReader(RecordingReader):
     """A file as it would be without the first data pages of the column chunk that is being read."""
 
-    skipped = range(0)  # These are the bytes of those pages.
+    skipped = range(0)  # These are the byte offsets of the pages that are cut out.
 
     def skip_to(self, row: int, file: File, chunk: pq.ColumnChunkMetaData) -> int:
         """Skip the pages before the one that holds this row of the chunk, and count their rows.
 
         The column must have one value in each row, and so cannot be a list.
         """
-        # The cache would keep downloaded bytes alive, and has no requests to save on them.
+        # A file with ``fetched`` bytes is in memory. The cache would keep those bytes alive, and
+        # would save no requests, so it is bypassed.
         locate = _locate_data_pages if file.fetched is None else _locate_data_pages.__wrapped__
         offsets, first_rows = locate(file, byte_range(chunk).start, chunk.num_values)
         page = bisect_right(first_rows, row) - 1
         self.skipped = range(offsets[0], offsets[page])
-        # Arrow expects the skipped rows as well, and must not look for them in the next column.
+        # Arrow still expects the chunk's full number of rows. So reads stop at the shortened
+        # chunk's end, or Arrow would take the next column's pages for the missing ones.
         self._end = int(offsets[-1]) - len(self.skipped)
         return int(first_rows[page])
 
     def read(self, size: int | None = -1) -> bytes:
-        """Return the next bytes, where all that follow the skipped pages have moved forward."""
+        """Return the next bytes, as if the skipped pages had been deleted from the file."""
         if not (self.skipped and size):
             return super().read(size)
         start = self.tell()

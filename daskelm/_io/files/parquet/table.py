@@ -4,6 +4,10 @@ Opening reads only each file's *footer*, which holds its schema and describes it
 runs of rows that it is divided into. Tasks later read row groups, or parts of them. Besides the
 stored columns, a file has a constant column for each folder with a name such as ``year=2024``, and
 one for a named pandas ``RangeIndex``, which pandas describes in the footer and does not store.
+
+A `Table` describes its rows as *pieces*, which here are the row groups. A *use* is a column's name
+with its role, such as "input" or "target", on which the type that it is read as depends. As in
+Parquet, a *chunk* is one column's data in one row group.
 """
 
 import os
@@ -52,13 +56,15 @@ def open_parquet(
 ) -> Table:
     """Return the table of these files, having read only their footers.
 
-    Row groups whose statistics rule out the conditions are left out. With a Delta Lake table's
-    schema, a column that an older file lacks is null in it.
+    ``name`` is what messages call the table. Row groups whose statistics show that no row meets
+    the conditions in ``where`` are left out. If ``delta_schema`` gives the columns of a Delta Lake
+    table, a column that a file lacks is null in that file's rows.
     """
     footers = map_concurrently(lambda file: _Footer(file, where, delta_schema), files)
     # Files without rows have no say in the columns, unless there are no others.
     footers = [footer for footer in footers if footer.n_rows] or footers
-    # Rows are compared on one clock, so statistics on several clocks cannot rule any out.
+    # Rows are compared in one time zone, but each file's statistics are in its own. So a condition
+    # on a column whose zone differs between files cannot rule out any row group.
     comparable = [each for each in where if len(_zones(footers, each.column)) <= 1]
     if len(comparable) < len(where):
         return open_parquet(name, files, comparable, delta_schema)
@@ -86,7 +92,7 @@ def open_parquet(
             for column in footer.file.partitions
             if column in footer.unstored and delta_schema is None
         ),
-        text_bytes={
+        text_bytes={  # This is the mean size of a cell, for columns of long texts.
             column: total // n_rows
             for column, total in text_bytes.items()
             if total > MIN_PROSE_BYTES * n_rows
@@ -141,7 +147,7 @@ class _Footer:
             )
         self.repeated_names = {name for name, count in Counter(schema.names).items() if count > 1}
         stored_index, ranges, categoricals = _read_pandas_metadata(schema, self.n_rows)
-        for name in categoricals & types.keys():  # Parquet itself remembers only those of text.
+        for name in categoricals & types.keys():  # Parquet restores only categoricals of text.
             if not pa.types.is_dictionary(types[name]):
                 types[name] = pa.dictionary(pa.int32(), types[name])
         ranges = {name: values for name, values in ranges.items() if name not in types}
@@ -175,7 +181,7 @@ def _zones(footers: Sequence[_Footer], column: str) -> set[str | None]:
 
 def _may_hold(condition: Condition, statistics: pq.Statistics | None, dtype: pa.DataType) -> bool:
     """Return whether a row group with these statistics of a column may meet the condition."""
-    # Text is trimmed before it is compared, so its stored ends are no sure bounds.
+    # Text is trimmed before it is compared, so its stored minimum and maximum are no bounds.
     is_ordered = (
         pa.types.is_integer(dtype)
         or pa.types.is_floating(dtype)
@@ -190,7 +196,7 @@ def _may_hold(condition: Condition, statistics: pq.Statistics | None, dtype: pa.
 def _read_pandas_metadata(
     schema: pa.Schema, n_rows: int
 ) -> tuple[list[str], dict[str, range], set[str]]:
-    """Return a frame's stored index columns, its named range indexes, and its categoricals."""
+    """Return a pandas frame's stored index columns, named range indexes and categorical columns."""
     try:
         metadata: Any = schema.pandas_metadata
         stored_index = [level for level in metadata["index_columns"] if isinstance(level, str)]
@@ -281,7 +287,7 @@ class _RowGroup:
     def download(self, columns: Sequence[str]) -> "_RowGroup":
         """Return the row group with these columns downloaded, unless they are too large."""
         metadata = _read_remote_metadata(self.file).row_group(self.index)
-        # A record's fields are stored as "name.field".
+        # A struct's fields are stored as "name.field".
         prefixes = tuple(f"{self.spellings[column]}." for column in columns)
         chunks = map(metadata.column, range(metadata.num_columns))
         ranges = [
@@ -303,8 +309,8 @@ class _RowGroup:
                 arrays[name] = pa.repeat(values, len(rows))
         if stored_names := [name for name in names if name not in arrays]:
             with _open_file(self.file) as parquet:
-                # Each column has its pages at other rows, and its decoder takes megabytes. So they
-                # are read one by one.
+                # The columns' pages start at different rows, and each column's decoder takes
+                # megabytes. So the columns are read one by one.
                 for name in stored_names:
                     arrays[name] = parquet.read_rows(self.index, name, rows)
         return pa.table([arrays[name] for name in names], columns)
@@ -331,7 +337,7 @@ class _ParquetReader(pq.ParquetFile):
 
     @cached_property
     def flat_columns(self) -> dict[str, int]:
-        """The position in the footer of each column that is neither a list nor a record."""
+        """The position in the footer of each column that is neither a list nor a struct."""
         return {
             column.name: position
             for position, column in enumerate(self.schema)
@@ -345,14 +351,17 @@ class _ParquetReader(pq.ParquetFile):
         return [row_group.column(self.flat_columns[name]) for row_group in self.row_groups]
 
     def read_rows(self, row_group: int, name: str, rows: range) -> pa.ChunkedArray:
-        """Return some rows of one column. A flat one is decoded from the first row's page on."""
+        """Return these rows of one column of a row group, counted from the group's start.
+
+        For one of the `flat_columns`, decoding starts at the page that holds the first wanted row.
+        """
         start = rows.start  # This counts from the first row that has yet to be decoded.
         self.stream.skipped = range(0)
         if start and name in self.flat_columns:
             chunk = self.metadata.row_group(row_group).column(self.flat_columns[name])
             start -= self.stream.skip_to(start, self.file, chunk)
         stop = start + len(rows)
-        # One batch covers both the rows to skip and those to keep, unless that would double it.
+        # One batch covers the rows to skip and those to keep, if the former are the fewer.
         batch_size = stop if start < len(rows) else len(rows)
         parts = []
         for batch in self.iter_batches(batch_size, [row_group], [name], use_threads=False):
