@@ -8,7 +8,9 @@ which says how to restore it:
 - "text" and "category" are stored as positions in a list of the distinct values, the *levels*.
 - "int64" and "uint64" are too long for a float, and also get an integer array to themselves.
 
-A first pass over the rows finds the kinds and the levels, and a second writes the arrays.
+A first pass over the rows finds the kinds and the levels, and a second writes the arrays. Each pass
+works on *blocks*, the runs of rows that one Dask task reads. An *encoder* reads one column's cells
+as floats, and a *tally* counts what they hold: numbers, times, distinct texts and so on.
 """
 
 import warnings
@@ -37,7 +39,11 @@ from daskelm._math.arrays import Floats, dense
 
 
 def convert(rows: Rows, selection: Selection, target_type: TargetType, output: Location) -> None:
-    """Write the rows as a store. Rows without column names are numbers already, and are copied."""
+    """Write the rows as a store. Rows without column names are numbers already, and are copied.
+
+    ``selection`` names the inputs, the targets and the weight. ``target_type`` is "quantity" for
+    regression, and otherwise the type of the class labels.
+    """
     encoding = _StoreEncoding(rows, target_type)
     description = {} if rows.names is None else encoding.describe(selection)
     with new_store(output, "data", description) as store:
@@ -70,7 +76,6 @@ class _StoreEncoding:
         self.class_codes: dict[Any, int] = {}
         if rows.names is None:
             return
-        # A tally counts what a column's cells hold: numbers, times, words and so on.
         tallies, number_types, labels = rows.reduce(
             "scan", _scan_block, self.columns, target_type
         ).items
@@ -102,7 +107,10 @@ class _StoreEncoding:
         return {"columns": names, "kinds": kinds, "levels": levels, "zones": zones}
 
     def encode(self, block: Block) -> tuple[dict[str, np.ndarray], None]:
-        """Return the block's rows of each array of the store, and no result for the pass to sum."""
+        """Return the block's rows of each array of the store, by the array's name.
+
+        The writer adds up the second result over all blocks. There is nothing to add here.
+        """
         X = dense(self.columns.read(block).X)
         # A model reads times as their zone's clocks show them, but the store holds them in UTC.
         for index, time in self.columns.converted_times.items():
@@ -133,8 +141,8 @@ def _choose_encoding(tally: Tally, number_types: tuple[str, ...]) -> tuple[Any, 
     """Return a column's encoder and its kind, which is ``None`` for plain floats.
 
     This starts from the encoder that a model would use, and departs from it where that would not
-    give the values back. ``number_types`` holds what `_number_type` said of each block,
-    in all of which the column has the same type.
+    give the values back. ``number_types`` holds what `_number_type` said of each block. The column
+    has the same dtype in all blocks.
 
     The ``tally`` counts the column's distinct texts. It has ``overflowed`` if they were too many to
     keep, is ``complete`` if they cover every cell, and is ``declared`` for a categorical type. Its
@@ -152,7 +160,7 @@ def _choose_encoding(tally: Tally, number_types: tuple[str, ...]) -> tuple[Any, 
     widest_first = "uint64", "int64", "integer"
     integer_kind = next((kind for kind in widest_first if kind in number_types), None)
     if tally.has_long_integers and not tally.declared and integer_kind:
-        encoder = Numeric()  # A model would take such long integers for categories.
+        encoder = Numeric()  # A model would make a category of integers that floats round.
     is_long_text = tally.has_long_integers and tally.complete and not integer_kind
     is_padded = tally.complete and matches(tally.texts.array, r"^0\d+$").any()  # as "007" is
     if (
@@ -161,7 +169,8 @@ def _choose_encoding(tally: Tally, number_types: tuple[str, ...]) -> tuple[Any, 
         or is_padded
         or (tally.words and not tally.has_durations)
     ):
-        # Each distinct text is a level, as the column may yet be a target or be copied unchanged.
+        # Each distinct text is a level, since a command that reads the store may use the column as
+        # a target or copy it to its output. The encoder has no one-hot columns, and matches text.
         levels = (*sorted(set(tally.texts) - {""}), "")
         return Category(levels, 0, np.zeros(0), "text"), "category" if tally.declared else "text"
     if isinstance(encoder, Time) and encoder.is_compact:  # These are dates such as 20240131.

@@ -2,8 +2,9 @@
 
 An *output* is one named result for each row, such as "prediction" or "probability". It may have
 several columns: one for each class, or for each target. *Kept* columns are those of the input data
-that the user wants copied beside the outputs. A block of rows carries them as its ``y``, in an
-Arrow table.
+that the user wants copied beside the outputs. A *block*, the run of rows that one Dask task reads,
+carries them as its ``y``, in an Arrow table. A block's *summary* is any result besides its outputs,
+such as counts, that is added up over all blocks.
 """
 
 from collections.abc import Mapping, Sequence
@@ -59,7 +60,11 @@ class PredictionFile:
         return self.as_folder and suffix_of(self.location) not in (".zarr", ".csv")
 
     def check_path(self, inputs: Sequence[str | Location]) -> None:
-        """Refuse an unknown suffix, or a location where writing would destroy something."""
+        """Refuse an unknown suffix, or a location where writing would destroy something.
+
+        ``inputs`` are the paths that the command reads. An existing folder may be replaced only if
+        it holds an earlier output of the same ``folder_kind``.
+        """
         if self._is_parquet_folder:
             folder_kind = PARQUET_FOLDER
         elif self.is_store:
@@ -89,8 +94,8 @@ class PredictionFile:
     def write(self, rows: Rows, predict: ComputeContent) -> Any:
         """Predict and write all rows in one pass, and return the sum of the blocks' summaries.
 
-        ``predict(block)`` returns the block's outputs by name, and a summary of the block that can
-        be added to others.
+        ``predict(block)`` returns the block's outputs by name, each of shape (n_rows,) or
+        (n_rows, n_columns), and the block's summary.
         """
         if self.is_store:
             with new_store(self.location, "predictions", self._store_description) as store:

@@ -27,8 +27,9 @@ def check_output(
 ) -> None:
     """Raise a `UserError` unless it is safe to write the output.
 
-    ``folder_kind`` is ``None`` for an output that is a file. For a folder it is `PARQUET_FOLDER`,
-    or the kind of a zarr store, which is "data" or "predictions".
+    ``inputs`` are the paths or URLs that the command reads. ``folder_kind`` is ``None`` for an
+    output that is a file. For a folder it is `PARQUET_FOLDER`, or the kind that a zarr store has in
+    its attributes: "data" for a converted table, or "predictions".
     """
     for source in inputs:
         if overlap(output, source):
@@ -63,7 +64,7 @@ def overlap(first: Location, second: str | Location) -> bool:
 
 
 def _normalised_url(location: Location) -> str:
-    """Return one spelling, whichever name of the protocol was typed, with a slash at its end."""
+    """Return the URL with a final slash, and with one name for its protocol, whatever was typed."""
     url = (
         str(location) if isinstance(location, Path) else location.fs.unstrip_protocol(location.path)
     )
@@ -73,7 +74,8 @@ def _normalised_url(location: Location) -> str:
 def _is_within(inner: Path, outer: Path) -> bool:
     """Return whether ``outer`` is the same file as ``inner`` or as a folder above it.
 
-    Names would not tell: they differ through mounts, and in case on some file systems.
+    Files are compared by identity (`file_key`). One file can have several paths, through mounts or
+    on a file system that ignores letter case.
     """
     keys = (file_key(path) for path in (inner, *inner.parents) if path.exists())
     return outer.exists() and file_key(outer) in keys
@@ -88,7 +90,7 @@ def _exists_as_file(output: Location) -> bool:
 
 def _is_replaceable(folder: Location, folder_kind: str) -> bool:
     """Return whether the folder holds nothing but an earlier output of this kind."""
-    # An interrupted command may have left drafts, or the mark of an incomplete output.
+    # An interrupted command may have left temporary files, or one that marks an incomplete output.
     names = {name for name in names_in(folder) if not name.startswith(DRAFT_PREFIX)}
     if not names or INCOMPLETE_MARKER in names:
         return True

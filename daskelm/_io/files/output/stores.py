@@ -4,8 +4,9 @@ zarr reads a missing chunk as fill values, so here every chunk is written and ha
 store's arrays have either an entry for each row, or the shape of a *grid*: the named dimensions,
 such as time and latitude, of an xarray data set whose points were the rows.
 
-The values come from a function ``compute(block)``. For a block of rows it returns a mapping from
-the arrays' names to their values, and a summary, such as a count of rows, that is added up over all
+A *block* is the run of rows that one Dask task reads, and need not line up with zarr's chunks. The
+values come from a function ``compute(block)``. It returns the block's *content*, which maps the
+arrays' names to their values, and a summary, such as a count of rows, that is added up over all
 blocks. A *draft* is the temporary folder that a store is written into.
 """
 
@@ -60,8 +61,8 @@ _ValuesByChunk = dict[tuple[str, int], np.ndarray]
 def new_store(output: Location, kind: str, description: dict[str, Any]) -> Iterator["DraftStore"]:
     """Yield an empty store, which takes the place of ``output`` if no error occurs.
 
-    ``kind`` is "data" or "predictions". It goes into the group's attributes with ``description``.
-    They are written last, and so mark the store as complete.
+    ``kind`` is "data" or "predictions". It goes into the group's attributes with the entries of
+    ``description``. The attributes are written last, and so mark the store as complete.
     """
     with staged_folder(output) as draft:
         if isinstance(draft, Path):
@@ -155,7 +156,7 @@ class DraftStore:
         chunks: tuple[int, ...],
         dims: Sequence[str] | None = None,
     ) -> zarr.Array:
-        """Create an array of this shape, whose every entry is like a row of ``template``."""
+        """Create an array of shape ``shape + template.shape[1:]``, in the template's dtype."""
         entry_shape = template.shape[1:]
         return self.group.create_array(
             name,
@@ -173,7 +174,7 @@ class DraftStore:
 def _empty_content(rows: Rows, compute: ComputeContent) -> _ValuesByArray:
     """Return each array without rows, in the type and the width that the first block gives it."""
     # A stream computes several blocks at once, so all rows are streamed only if the first block is
-    # empty, as a condition may leave it.
+    # empty, as it may be after the filter of ``--where``.
     first_block = rows.some_blocks(1).stream("preview", compute)
     content, _ = next(first_block, None) or next(rows.stream("preview", compute))
     return {name: values[:0].copy() for name, values in content.items()}
@@ -182,7 +183,10 @@ def _empty_content(rows: Rows, compute: ComputeContent) -> _ValuesByArray:
 def _write_rows(
     arrays: Mapping[str, zarr.Array], index: int, start: int, content: _ValuesByArray
 ) -> "_UnfilledChunks":
-    """Write the chunks that a block fills, and return its rows in other chunks."""
+    """Write the chunks that a block fills, and return its rows in other chunks.
+
+    ``index`` is the block's number, and ``start`` the number of its first row.
+    """
     values_by_chunk = {}
     for name, values in content.items():
         array = arrays[name]  # The first block decided its type.
@@ -213,8 +217,8 @@ def _write_full_chunks(
 class _UnfilledChunks:
     """The rows of consecutive blocks that lie in chunks which other blocks share.
 
-    If two tasks wrote to one chunk, one's rows would be lost. So such rows are written when the
-    blocks' results are added up, as soon as they meet the rest of their chunk.
+    If two tasks wrote to one chunk, one's rows would be lost. So the blocks return such rows, and
+    these objects are added in the blocks' order. Each ``+`` writes the chunks that it completes.
     """
 
     arrays: Mapping[str, zarr.Array]
@@ -234,7 +238,7 @@ def _write_region(
     start: int,
     content: _ValuesByArray,
 ) -> None:
-    """Write a block into its box of the grid, which is exactly one chunk."""
+    """Write block number ``index`` into its region, a tuple of slices that is exactly one chunk."""
     region = regions[index]
     for name, values in content.items():
         arrays[name][region] = values.reshape(region_shape(region) + values.shape[1:])

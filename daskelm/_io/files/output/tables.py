@@ -1,7 +1,8 @@
 """Writing Arrow tables as one CSV or Parquet file, or as a folder with a Parquet file per block.
 
-Each table comes with a *summary*, such as counts, and the writers return the sum of these. An
-output appears under its name only when it is complete.
+A *block* is the run of rows that one Dask task reads. Each block's table comes with a *summary*,
+such as counts, and the writers return the sum of the summaries. An output is *staged*: it is
+written as a temporary draft, and appears under its name only when it is complete.
 """
 
 from collections.abc import Iterable
@@ -41,7 +42,10 @@ def write_tables(output: Location, tables_with_summaries: Iterable[tuple[pa.Tabl
 
 
 def write_parquet_folder(output: Location, rows: Rows, compute: ComputeContent) -> Any:
-    """Write a numbered file for each block, of the table that ``compute`` returns for it."""
+    """Write a numbered file for each block, and a manifest that lists those files.
+
+    ``compute(block)`` returns the table to write, and its summary.
+    """
     # The numbers are padded, so that the order of the names is that of the rows.
     n_digits = len(str(len(rows.parts)))
     with staged_folder(output) as draft:

@@ -1,8 +1,12 @@
 """Computing something for each block of rows, and writing it into a folder.
 
-On a cluster whose workers can all see the folder, each writes its blocks itself. Otherwise the
-blocks' contents come back to this process, which writes them. The folder is a *draft*: a temporary
-one that takes the output's place only when it is complete.
+A *block* is the run of rows that one Dask task reads. On a cluster whose workers can all see the
+folder, each worker writes its blocks itself. Otherwise the blocks' contents come back to this
+process, which writes them. The folder is a *draft*: a temporary one that takes the output's place
+only when it is complete.
+
+`Rows.reduce` adds up a function's results over the blocks, and `Rows.stream` yields them in order.
+`Parts` is a tuple, ``items``, that adds entry by entry. `total` is a sum that skips ``None``.
 """
 
 from collections.abc import Callable
@@ -39,7 +43,7 @@ def write_blocks(
 
 
 def _compute(block: Block, compute: ComputeContent) -> tuple[int, Any, Any, Any]:
-    """Return the block's index, its first row, its content and its summary."""
+    """Return the block's index, the number of its first row, its content and its summary."""
     return block.index, block.start, *compute(block)
 
 
