@@ -83,7 +83,7 @@ def common_type(name: str, role: Role, files: Sequence[ColumnInFile]) -> pa.Data
 
 
 def _common_value_type(name: str, role: Role, files: Sequence[ColumnInFile]) -> pa.DataType:
-    """Return the common type of the values themselves, whether or not they are in a dictionary."""
+    """Return the common type of the values themselves, even if some are dictionary-encoded."""
     file_by_type = {_simplified_type(file.type, role): file for file in files}
     dtypes = list(file_by_type)
     if len(dtypes) == 1:
@@ -110,7 +110,7 @@ def _simplified_type(dtype: pa.DataType, role: Role) -> pa.DataType:
     if types.is_float16(dtype):
         return pa.float32()
     if types.is_decimal(dtype) and role != "kept":
-        # Categories and whole-number targets may be long codes, which only text keeps exact.
+        # Categories and whole-number targets may be long IDs, which only text keeps exact.
         is_quantity = role == "input" or (role == "target" and dtype.scale > 0)
         return pa.float64() if is_quantity else pa.string()
     return dtype
@@ -154,7 +154,7 @@ def _common_time_type(role: Role, dtypes: list[pa.DataType]) -> pa.DataType:
         return pa.string()  # As text, each time says for itself whether it has a zone.
     # Programs often store in UTC, so any other zone is the one that tells the local clock.
     zone = next((name for name in zones if name != "UTC"), "UTC")
-    # Nanoseconds end in the year 2262, so they are used only where they must be copied out.
+    # Timestamps in nanoseconds end in the year 2262, so only a kept column is given that unit.
     needs_nanoseconds = role == "kept" and any(
         types.is_timestamp(dtype) and dtype.unit == "ns" for dtype in dtypes
     )
@@ -224,8 +224,9 @@ def in_microseconds(seconds: np.ndarray, dtype: pa.DataType) -> pa.Array:
 def kept_as_arrow(name: str, values: np.ndarray, dtype: np.dtype) -> pa.Array:
     """Return an array's values to be copied to the output, with null for a missing one.
 
-    ``dtype`` is that of the whole array, which some rows with missing values may not show. Objects,
-    such as dates in a climate model's calendar, become text.
+    ``values`` are some rows of the array ``name``, and ``dtype`` is the type to give all its rows.
+    Rows with missing values may arrive in another type. Objects, such as dates in a climate model's
+    calendar, become text.
     """
     with reporting_conversion_errors(name, "kept"):
         if dtype.kind in "OTU":
@@ -239,8 +240,8 @@ def kept_as_arrow(name: str, values: np.ndarray, dtype: np.dtype) -> pa.Array:
 def to_frame(names: Sequence[str], columns: Sequence[pa.ChunkedArray]) -> pd.DataFrame:
     """Return Arrow columns as a pandas frame.
 
-    Integers and booleans with nulls get pandas' nullable types. Left alone, Arrow would turn them
-    into floats, which round long integers, and into objects.
+    Integers and booleans with nulls get pandas' nullable types. Left alone, Arrow would turn such
+    integers into floats, which round long ones, and such booleans into objects.
     """
     nullable_types = {
         dtype: pd.array(np.empty(0, dtype.to_pandas_dtype())).dtype

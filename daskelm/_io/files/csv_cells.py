@@ -2,7 +2,8 @@
 
 Arrow does the parsing. This module finds the header and the delimiter, tidies what people and
 spreadsheets leave in such files, and refuses a file that would lose rows to a stray quote. What the
-cells mean is decided elsewhere.
+cells mean is decided elsewhere. As in Python's `csv`, a *record* is one parsed row, which spans
+several lines if a quoted cell has line breaks.
 """
 
 import csv
@@ -30,12 +31,12 @@ from daskelm._io.files.file import File, as_user_error
 
 _MAX_ROW_BYTES = 2**23
 _BATCH_BYTES = _MAX_ROW_BYTES  # Arrow needs each row to fit in a batch.
-_MAX_HEAD_LINES = 100  # The header and the first row are looked for in so many lines.
-# A quoted cell may have up to so many lines that each, by chance, have as many delimiters as a row.
+_MAX_HEAD_LINES = 100  # The header and the first row are looked for in this many lines.
+# Up to this many lines of a quoted cell may each, by chance, have as many delimiters as a row.
 _MAX_LINES_LIKE_ROWS = 10
 # Blank rows may come before the header, and so may the line "sep=;" that Excel understands.
 _LINE_BEFORE_HEADER = re.compile(r"[\s,;]*|sep=.\s*")
-_MAX_CHARACTERS_SHOWN = 60  # So much of a faulty row fits in a message.
+_MAX_CHARACTERS_SHOWN = 60  # A message shows this much of a faulty row.
 _TITLE_ADVICE = "If there is a title above the header, pass --skip-rows."
 
 
@@ -164,7 +165,7 @@ class CsvFile:
                 with pa.csv.open_csv(stream, read_options, parse_options, as_text) as reader:
                     yield from reader
             except pa.ArrowInvalid as error:
-                self._check_quotes()  # A stray quote shows as a row of any length.
+                self._check_quotes()  # A stray quote may be why a row is too short or too long.
                 if not ragged_rows:
                     raise
                 row = ragged_rows[0]
@@ -183,7 +184,7 @@ class CsvFile:
             texts = pc.utf8_trim_whitespace(raw if index else pc.utf8_ltrim(raw, "\ufeff"))
             cell_is_filled.append(pc.not_equal(texts, ""))
             # An unnamed first column is the row index that pandas and R write. With only one other
-            # column, though, the header is more likely a title.
+            # column, though, the line taken for the header is more likely a title above the table.
             may_be_row_index = index == 0 and len(self.header) > 2
             if name:
                 columns[name] = _strip_quotes_after_spaces(texts, raw)
@@ -271,9 +272,9 @@ def _has_line_break(texts: pa.StringArray) -> bool:
 def _look_like_rows(lines: list[str], delimiter: str, n_cells: int) -> bool:
     """Return whether the lines of one record look like separate rows of ``n_cells`` cells.
 
-    Each must have enough delimiters, and not too many outside its quotes. If the lines are few,
-    that may be chance, so they must also have numbers or missing values wherever the first line has
-    numbers.
+    Each line must have enough delimiters, and not too many outside its quotes. A few lines may
+    pass that test by chance, so they must also have numbers or missing values wherever the first
+    line has numbers.
     """
     first, *others = (line.split(delimiter) for line in lines if line.strip())
     if not all(len(row) >= n_cells > 1 for row in (first, *others)):

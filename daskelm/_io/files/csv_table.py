@@ -1,12 +1,16 @@
 """Reading CSV files as a table, by *spooling*: parsing them once into temporary Parquet files.
 
 Training reads the rows many times and in parallel, which CSV is too slow for. Only the columns that
-a job uses are spooled. On the way, numbers and dates are rewritten in standard form, as the options
-``--decimal`` and ``--date-format`` describe them. An input that holds only numbers is stored as
-floats, and every other column as text.
+a job (one run of a command) uses are spooled. On the way, numbers and dates are rewritten in
+standard form, as the options ``--decimal`` and ``--date-format`` describe them. An input that holds
+only numbers is stored as floats, and every other column as text.
+
+A column's *role* is "input", "category", "target", or "kept" if it is copied to the output. A
+`Selection`'s ``uses`` pair each wanted column with its role. A `Dialect` is the user's CSV options.
 
 An *amount* is a number as people write it, with grouped digits, a decimal comma, a currency or a
-unit: "1.234,5", "$5" or "12 kg". A *plain numeral* is one that `float` would read.
+unit: "1.234,5", "$5" or "12 kg". A *plain numeral* is one that `float` would read. A *word* is a
+cell that is neither a number nor missing.
 """
 
 import re
@@ -57,7 +61,8 @@ _MANIFEST = "pieces.txt"
 class CsvTable(Table):
     """CSV files whose headers have been read. It has their columns, and `parsed` gives their rows.
 
-    ``names_by_file`` has the table's names for each file's columns, which it may spell otherwise.
+    ``names_by_file`` has the table's names for each file's columns. A file's own header may differ
+    from them in letter case. ``identity()`` is a hash of the files and of how they are read.
     """
 
     files: Sequence[CsvFile]
@@ -70,8 +75,8 @@ class CsvTable(Table):
         """Read the files' headers. Folders with names such as ``year=2024`` add columns."""
         csv_files = [CsvFile.of(file, dialect) for file in files]
         columns, spellings = match_column_names([csv_file.columns for csv_file in csv_files])
-        # Stored checkpoints describe a dialect without a decimal mark as having a point. So a
-        # point that the user gave needs something more to tell it apart.
+        # A checkpoint recognises its data by this description, in which no decimal mark is written
+        # as a point. So a point that the user gave is marked by a second one at the end.
         description = repr(replace(dialect, decimal=dialect.decimal or "."))
         if dialect.decimal == ".":
             description += "."
@@ -104,8 +109,8 @@ class CsvTable(Table):
 def _spooled_folder(table: CsvTable, selection: Selection) -> Iterator[Location]:
     """Yield a folder that holds the selected columns as Parquet.
 
-    If the job has a checkpoint, the folder is kept in it, so that resuming does not parse the text
-    again. Otherwise it is temporary.
+    If the job saves its progress in a checkpoint folder, this folder is kept there, so that
+    resuming does not parse the text again. Otherwise it is temporary.
     """
     if checkpoint := current_checkpoint_folder():
         folder = checkpoint / f".rows-{digest(table.identity(), selection.uses)}"
@@ -113,7 +118,7 @@ def _spooled_folder(table: CsvTable, selection: Selection) -> Iterator[Location]
         if is_first_run or (folder / INCOMPLETE_MARKER).exists():
             with staged_folder(folder) as draft:
                 _spool(table, selection, draft)
-        # If it is absent, the checkpoint is another job's, and nothing may be added to it.
+        # If the folder is absent, the checkpoint is another job's, and nothing may be added to it.
         if folder.exists():
             yield folder
             return
@@ -129,8 +134,8 @@ def _spool(table: CsvTable, selection: Selection, folder: Location) -> None:
     for csv_file, present in zip(table.files, table.names_by_file, strict=True):
         find_columns(names, present, csv_file.file.path)  # This raises for any absent.
     text_inputs: set[str] = set()
-    # A word that comes late makes a column's earlier numerals categories, and floats have lost
-    # their spelling, as in "007". Then the files are parsed again.
+    # A word in a later batch makes its column text. Earlier batches that were written as floats
+    # have lost spellings such as "007", so the files are then parsed again.
     while _write_parquet_files(table, selection, text_inputs, folder) & text_inputs:
         pass
 
@@ -140,7 +145,8 @@ def _write_parquet_files(
 ) -> set[str]:
     """Write a Parquet file for each batch, and return the inputs that were ever written as floats.
 
-    ``text_inputs`` are the inputs that must stay text. Those that turn out to are added to it.
+    ``text_inputs`` names the inputs that must stay text. An input is added to this set, in place,
+    once a batch shows a word or a very long integer in it.
     """
     float_inputs = set()
     file_names: list[str] = []
@@ -226,7 +232,7 @@ class _CellStandardiser:
         self._with_decimals: set[str] = set()  # These columns have a sure decimal point, as in 1.5.
         self._with_whole_thousands: set[str] = set()  # In some batch, these had 5118 and no point.
         self._point_examples: dict[str, str] = {}  # A cell such as "5.118" for each column.
-        self._ambiguous_examples: dict[str, str] = {}  # Those that a batch alone puts in doubt.
+        self._ambiguous_examples: dict[str, str] = {}  # The same, if one batch casts doubt on it.
 
     def rewrite(
         self, texts: pa.Array, name: str, role: Role, csv_file: CsvFile, has_words: bool = False
@@ -236,14 +242,16 @@ class _CellStandardiser:
         ``has_words`` marks an input that is known to hold words, among which an amount may be the
         name of a category.
         """
-        # A program wrote the folders' names, so the user's options do not describe them.
+        # A column from a folder's name, such as ``year=2024``, was written by a program, so the
+        # user's options do not describe it.
         if role == "kept" or (name in csv_file.file.partitions and name not in csv_file.header):
             return texts
         if date_format := csv_file.dialect.date_format:
             problem = f"--date-format {date_format} is not a format"
             with as_user_error(problem, ValueError, re.error):
                 dates = parse_with_format(texts, date_format)
-            # A format of digits alone also fits the odd price.
+            # A format such as %Y%m%d also fits some numbers by chance. So the cells are rewritten
+            # only if the dates outnumber the numbers that are no dates.
             is_number = matches(texts, NUMBER_PATTERN) & np.asarray(dates.is_null())
             if is_number.sum() < len(dates) - dates.null_count:
                 texts = pc.coalesce(dates, texts)
@@ -254,7 +262,7 @@ class _CellStandardiser:
                 self._record_points(texts, name, csv_file.delimiter)
             return texts
 
-        # Usual columns need no taking apart, which is slow.
+        # Splitting cells into numerals and units is slow, and the usual columns do not need it.
         if decimal == "." and (is_categorical or _parse_floats(texts) is not None):
             return texts
         if decimal == "," and not (is_categorical or pc.match_substring(texts, ".").true_count):
@@ -280,7 +288,7 @@ class _CellStandardiser:
 
         # Money and percentages are always numbers. Another unit is dropped only from an input in
         # which every amount has it.
-        shows_unit = amounts.show_unit
+        shows_unit = amounts.show_unit  # This omits a bare 0, which is zero in any unit.
         units = distinct_units(amounts.units[shows_unit])
         are_quantities = all(map(is_money_or_percent, filter(None, units))) or (
             role == "input" and len(units) == 1
@@ -299,7 +307,8 @@ class _CellStandardiser:
     def check_points_are_decimal(self) -> None:
         """After the last batch, refuse the files if all their points may group thousands.
 
-        They may also if one export has 5118 where another has 5.118.
+        A column is also refused if it has no sure decimal point, and one batch has a number such
+        as 5118 where another has one such as 5.118.
         """
         for name in sorted(self._with_whole_thousands - self._with_decimals):
             if example := self._point_examples.get(name):
@@ -310,8 +319,8 @@ class _CellStandardiser:
     def _record_points(self, texts: pa.Array, name: str, delimiter: str) -> None:
         """Record what the points in these cells show, when no decimal mark has been given.
 
-        One sure decimal point, as in "1.5", settles it for all columns. Without one, "1.230" may
-        be more than a thousand.
+        One sure decimal point, as in "1.5", shows that the files' decimal mark is the point.
+        Without one, "1.230" may mean 1230.
         """
         with_point = texts.filter(pc.match_substring(texts, "."))
         if not len(with_point):
@@ -324,7 +333,7 @@ class _CellStandardiser:
         elif may_be_grouped.any():
             example = self._point_examples[name] = with_point.filter(may_be_grouped)[0].as_py()
             # Other delimiters than the comma often come with a decimal comma, so there any such
-            # cell is in doubt. Between commas it takes more evidence.
+            # cell is in doubt. A comma-separated file needs more evidence, as in 1.230 beside 980.
             if delimiter == ",":
                 example = find_ambiguous_point(texts)
             if example and _parse_floats(texts) is not None:

@@ -2,7 +2,7 @@
 
 This is where every command starts to read. A *data set* is either a `Table` of named columns, or
 a group of arrays of which one is the matrix of inputs. A `Selection` names the columns or arrays
-that a job uses, and their roles.
+that a command uses, and their roles.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,7 +33,8 @@ class KnownColumns:
     """The columns that a saved model was trained on.
 
     ``count`` is the number of inputs and ``names`` their names, which are empty if the model takes
-    its inputs by position. ``categories`` and ``times`` name the inputs of those two kinds.
+    its inputs by position. ``categories`` names the inputs that are categorical or free text, and
+    ``times`` those that are timestamps.
     """
 
     count: int
@@ -48,8 +49,8 @@ class DataSpec:
     """Where the data is and which columns have which role, as the user typed it.
 
     ``locations`` are paths, folders, globs or URLs, and ``dialect`` holds the options for CSV. The
-    other fields name columns, with the meanings that `Selection` describes. In a tuple of names,
-    one entry may list several with commas between them.
+    other fields, but for ``where``, name columns. In a tuple of names, one entry may list several
+    with commas between them.
     """
 
     locations: tuple[str, ...]
@@ -60,10 +61,10 @@ class DataSpec:
     drop: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()  # Columns that are copied beside the predictions.
-    group: str | None = None
-    time: str | None = None
+    group: str | None = None  # Rows of one group are validated together.
+    time: str | None = None  # Validation trains on earlier rows, and tests on later ones.
     against: str | None = None  # Another model's predictions, to compare with.
-    offset: str | None = None
+    offset: str | None = None  # A number to add to the model's output, before any inverse link.
     where: tuple[str, ...] = ()  # Conditions that rows must meet, such as "year < 2024".
     dialect: Dialect = field(default_factory=Dialect)
 
@@ -75,11 +76,15 @@ class DataSpec:
 
     @cached_property
     def source(self) -> DataSource:
-        """The files that the locations hold, which are listed only once."""
+        """The files that the locations hold, which are listed only once.
+
+        A folder such as ``year=2024`` can rule out its files for ``where``, unless the files store
+        a column of that name themselves. A ``snapshot`` is a version of a Delta Lake table.
+        """
         source = DataSource.of(self.locations, self.where)
         if source.snapshot or all(map(source.may_match, source.paths)):
             return source
-        # One file shows which columns are stored. It is a wanted one, if there is any.
+        # One file shows which columns are stored. One that no folder rules out is preferred.
         path = next(filter(source.may_match, source.paths), source.paths[0])
         file = File.at(source.file_system, path)
         if source.format == "csv":
@@ -111,7 +116,8 @@ class DataSpec:
             selection = self._select(dataset, known, target)
         except UserError:
             if isinstance(dataset, CsvTable):
-                # If the header is really a title, parsing some rows raises a more helpful error.
+                # The line taken for the header may be a title above the table. In that case,
+                # parsing some rows raises a more helpful error.
                 next(dataset.files[0].batches(), None)
             raise
         if isinstance(dataset, CsvTable):  # Only now is it known which columns to parse.
@@ -121,7 +127,10 @@ class DataSpec:
             yield dataset, selection
 
     def in_notation(self, reading: Mapping[str, str]) -> "DataSpec":
-        """Return the data with a model's decimal mark and date format, unless it states others."""
+        """Return a copy with a model's decimal mark and date format, where the user gave none.
+
+        ``reading`` holds the options, by name, with which the model's training files were read.
+        """
         if self.source.format != "csv":
             return self
         dialect = replace(
@@ -155,7 +164,7 @@ class DataSpec:
         elif source.format == "zarr":
             inputs_array: str | None = ",".join(self.features) or "X"
             if known and inputs_array in known.names:
-                inputs_array = None  # To this model it is one column, and so cannot be the matrix.
+                inputs_array = None  # The model has a column of this name, so it is no matrix.
             path = source.paths[0] if source.is_local else name
             dataset = open_zarr_store(path, inputs_array, ",".join(self.target) or "y")
         elif len(source.paths) > 1 or not source.is_local:
@@ -208,7 +217,10 @@ class DataSpec:
 
 
 def known_columns(columns: Columns, targets: tuple[str, ...]) -> KnownColumns:
-    """Return what a file's reader must know of the columns that a model was trained on."""
+    """Return what a file's reader must know of the columns that a model was trained on.
+
+    Columns that the model never reads, such as identifiers, are counted but not named.
+    """
     names = columns.needed_labels if columns.names else ()
 
     def names_of(kind: str) -> tuple[str, ...]:
@@ -229,7 +241,8 @@ def known_columns(columns: Columns, targets: tuple[str, ...]) -> KnownColumns:
 def labelled_rows(dataset: Dataset, selection: Selection, target_type: TargetType) -> Rows:
     """Return the rows that have a target, with their targets converted to this type."""
     rows = dataset.rows(selection).apply(read_targets, target_type)
-    # Both change what a checkpoint's sums mean, and neither is in the selection's repr.
+    # An interrupted fit resumes only on rows with the same ``identity``. That hashes the
+    # selection's repr, which has neither the target's type nor the offset, so both are appended.
     suffix = target_type + (selection.offset or "")
     return replace(rows, identity=lambda: rows.identity() + suffix)
 

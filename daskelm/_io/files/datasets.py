@@ -1,9 +1,13 @@
 """Data sets that are stored as arrays, and the `Dataset` type that covers them and tables.
 
 Data on disk comes either as a `Table` of named columns or as `Arrays`, such as ``X`` and ``y`` in
-a zarr group. Both have the same methods, so a job need not know which it has. A `Selection` names
-the columns or arrays that the job uses, and their roles. The readers of the two formats that hold
-a single matrix, NumPy's ``.npy`` and svmlight, are at the end of this module.
+a zarr group. Both have the same methods, so a command need not know which it has. Both give lazy
+`Rows`, cut into *blocks* that one Dask task each reads. The readers of the two formats that hold a
+single matrix, NumPy's ``.npy`` and svmlight, are at the end of this module.
+
+A `Selection` names the columns or arrays that a command uses, and their roles. Its ``keep`` are
+those to copy beside the predictions, and its ``metadata`` are further values for each row, such as
+a group or a time. It is *resolved* once its defaults are filled in and its names are checked.
 """
 
 import warnings
@@ -37,7 +41,8 @@ from daskelm._math.arrays import spans
 class Arrays:
     """A matrix of inputs, called ``X`` by default, and other arrays with as many rows.
 
-    The arrays are zarr, NumPy or sparse ones. ``name`` is what messages call the data set.
+    The arrays are zarr, NumPy or sparse ones. ``name`` is what messages call the data set, and
+    ``defaults`` names the target to use if the user names none.
     """
 
     name: str
@@ -67,7 +72,8 @@ class Arrays:
     def rows(self, selection: Selection, output_bytes: int = 0) -> Rows:
         """Return the arrays of a resolved selection as lazy blocks of rows.
 
-        Blocks leave room for ``output_bytes``, the size of what the job computes for each row.
+        ``output_bytes`` is the size of what the command computes for each row. Blocks are cut so
+        that their inputs and those outputs together stay within the setting "block-bytes".
         """
         X = self._array(*selection.features)
         y = self._array(*selection.targets) if selection.targets else None
@@ -140,7 +146,7 @@ def open_npy(name: str, file: File) -> Table:
 
 @dataclass(frozen=True)
 class _NpyFile:
-    """A ``.npy`` file, whose rows a task reads through a memory map."""
+    """A ``.npy`` file, whose rows a Dask task reads through a memory map."""
 
     file: File
 
@@ -159,7 +165,10 @@ def _memory_map(file: File) -> np.ndarray:
 
 
 def open_svmlight(name: str, file: File, n_inputs: int | None) -> Arrays:
-    """Read a whole svmlight file into memory, as a sparse matrix ``X`` and a vector ``y``."""
+    """Read a whole svmlight file into memory, as a sparse matrix ``X`` and a vector ``y``.
+
+    ``n_inputs`` is the number of X's columns, or ``None`` to infer it from the largest index.
+    """
     from sklearn.datasets import load_svmlight_file  # It is slow to import, and seldom needed.
 
     damage = EOFError, OSError, OverflowError, ValueError, zlib.error

@@ -2,7 +2,8 @@
 
 Training reads a file many times, and a read can fail in three ways that need different advice:
 the file has changed since it was listed, the storage has failed (a token has expired, say), or the
-content is damaged. Decoders report all three alike, so this module detects the first two itself.
+content is damaged. *Decoders*, such as a Parquet reader or a decompressor, report all three alike,
+so this module detects the first two itself.
 """
 
 import io
@@ -34,10 +35,10 @@ from daskelm._data.storage.locations import (
 )
 from daskelm._errors import UserError
 
-# This hides a request's latency, and is no great loss if only a header is wanted.
+# Reading this far ahead hides a request's latency, and wastes little if only a header is wanted.
 _READ_AHEAD_BYTES = 2**23
-# Hashing whole files would take as long as a pass over the data, so pieces of this size are hashed.
-# So much at either end of a file holds a CSV header, or a Parquet footer with its statistics.
+# Hashing whole files would take as long as reading all the data, so only ranges of this size are
+# hashed. At the ends of a file, they hold a CSV header or a Parquet footer with its statistics.
 DIGESTED_BYTES = 2**16
 
 
@@ -47,7 +48,7 @@ def as_user_error(problem: str, *errors: type[Exception]) -> Iterator[None]:
     try:
         yield
     except (StorageError, FileNotFoundError, MemoryError, UserError):
-        raise  # These are no decoder's, although they may be an `OSError` or a `ValueError` too.
+        raise  # These do not mean bad content, although they may be subclasses of ``errors``.
     except errors as error:
         raise UserError(f"{problem}: {error}") from error
 
@@ -122,7 +123,7 @@ class File:
     def open(self, read_ahead: bool = False) -> Iterator["RecordingReader"]:
         """Yield a binary stream of the file as it is stored.
 
-        If the storage fails, that error is raised, whatever a decoder has made of it.
+        If the storage fails, its error is raised, even if a decoder has raised another instead.
         ``read_ahead`` suits a remote file that will be read from start to end.
         """
         if self.fetched is not None:
@@ -214,7 +215,7 @@ def _open_only_csv_member(reader: RecordingReader, path: str) -> IO[bytes]:
     with as_user_error(f"{path} cannot be read as a zip archive", BadZipFile, RuntimeError):
         archive = ZipFile(reader)
         names = [name for name in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX/)", name)]
-        # Beside a CSV file, a .txt file is taken for a note.
+        # A .txt file counts as a table only if there is no CSV file, beside which it is a readme.
         for suffixes in (".csv", ".tsv", ".tab"), ".txt":
             if tables := [name for name in names if name.lower().endswith(suffixes)]:
                 break
@@ -225,7 +226,7 @@ def _open_only_csv_member(reader: RecordingReader, path: str) -> IO[bytes]:
 
 
 def fingerprint_files(files: Sequence[File]) -> str:
-    """Return a digest that changes when the files do. A checkpoint knows its data by it."""
+    """Return a hash that changes when the files do, by which a resumed fit recognises its data."""
     return digest(
         [
             (_stable_path(file), file.stamp, dict(file.partitions), _digest_of_ends(file))
@@ -237,7 +238,8 @@ def fingerprint_files(files: Sequence[File]) -> str:
 def _stable_path(file: File) -> str:
     """Return the path without a URL's query, since a signature in it is made anew for each run.
 
-    Where the server gives no version, the query stays: it may be all that names the file.
+    Where the server gives no version, so that the stamp ends in "None", the query stays: it may be
+    all that names the file.
     """
     return file.path if file.stamp.endswith(" None") else without_query(file.path)
 

@@ -2,6 +2,8 @@
 
 Every data file is listed exactly once, and a warning names whatever is left out. A *partition* is
 a folder with a name such as ``year=2024``, which gives the files below it a constant column.
+*Wanted* rows are those that meet the conditions of ``--where``. A *commit log* is what writers such
+as Spark and Delta Lake keep beside their files, to say which of them belong to the table.
 """
 
 import glob
@@ -75,8 +77,8 @@ class DataSource:
     where
         The conditions that rows must meet to be read.
     stored_columns
-        Columns that the files hold themselves. A folder of the same name rules out no file, since
-        it may be coarser, as a day is beside a time.
+        Columns that the files hold themselves. A partition of the same name rules out no file,
+        since its value may be coarser: the folder may name a day, and the column hold times.
     """
 
     name: str
@@ -140,7 +142,7 @@ class DataSource:
         # In a chain such as zip://a.csv::b.zip, the last link is the file that is stored.
         chained = [locate(url.rpartition("::")[2]) for url in self.locations if "::" in url]
         if isinstance(self.file_system, AbstractArchiveFileSystem):
-            return chained  # Its members have no place of their own.
+            return chained  # The files within an archive have no paths that could be written to.
         files = self.paths if self.is_local else map(self.file_system.unstrip_protocol, self.paths)
         return [*files, *chained]
 
@@ -156,13 +158,13 @@ def _joined(sources: Sequence[DataSource]) -> DataSource:
         raise UserError("Several inputs must be all CSV or all Parquet, in one file system.")
     paths = [path for source in sources for path in source.paths]
     root = posixpath.commonpath([f"{source.root}/" for source in sources])
-    # A shell may have expanded a glob into these names, failed writes included.
+    # A shell may have expanded a glob into these names, including files whose writing failed.
     paths = _keep_committed(first.file_system, paths, root, typed_path=None)
     return replace(first, name=f"{first.name} and {len(others)} more", paths=paths, root=root)
 
 
 def _partitions_in(path: str, root: str) -> dict[str, Any]:
-    """Return the columns and values that the folders between the root and a file name."""
+    """Return by column the values that the partition folders between the root and a file give."""
     folders = without_query(path).removeprefix(root).split("/")[:-1]
     pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder[1:])
     return {
@@ -210,7 +212,8 @@ def _list_location(location: str) -> DataSource:
             f"{location} holds files of several formats. Pick one, as in '{root}/*.parquet'."
         )
 
-    # Data below a name such as "_temporary" deserves a warning too, but data below a dot does not.
+    # Data files hidden by a name such as "_temporary" get a warning too. Those hidden by a name
+    # that starts with a dot do not.
     with_data_suffix = [
         path
         for path in paths
@@ -254,7 +257,10 @@ def _folder_before_wildcards(file_system: AbstractFileSystem, pattern: str) -> s
 def _walk(
     file_system: AbstractFileSystem, folder: str, ancestors: tuple[Path, ...] = ()
 ) -> Iterator[str]:
-    """Yield every file below a folder. Local links are followed, unless they lead back up."""
+    """Yield every file below a folder, following local links unless they lead to ``ancestors``.
+
+    Those are the real paths of the folders that the walk is already inside.
+    """
     if not isinstance(file_system, LocalFileSystem):
         yield from (path for path in file_system.find(folder) if not path.endswith("/"))
     elif (resolved := Path(folder).resolve()) not in ancestors:
@@ -270,7 +276,7 @@ def _formats_by_path(file_system: AbstractFileSystem, paths: list[str]) -> dict[
     detected = map_concurrently(partial(_detect_format, file_system), paths)
     if any(detected):
         return {path: name for path, name in zip(paths, detected, strict=True) if name}
-    # Archives count only now: beside other data, one is more likely a copy of it than more of it.
+    # A zip archive counts only if nothing else is data. Beside data files, it is probably a copy.
     return {path: "csv" for path in paths if without_query(path).lower().endswith(".zip")}
 
 
@@ -290,7 +296,10 @@ def _detect_format(file_system: AbstractFileSystem, path: str) -> str | None:
 def _keep_committed(
     file_system: AbstractFileSystem, paths: list[str], root: str, typed_path: str | None
 ) -> list[str]:
-    """Return the paths without those that a writer's commit log shows as failed or replaced."""
+    """Return the paths without those that a writer's commit log shows as failed or replaced.
+
+    ``typed_path`` is the folder or glob that the user gave, or ``None`` if there were several.
+    """
     uncommitted = uncommitted_files(file_system, paths, typed_path)
     committed = [path for path in paths if path not in uncommitted]
     if not committed:

@@ -27,13 +27,17 @@ _CREDENTIALS = re.compile(r"(?<=://)([^/@:]*:(?!\d+/)[^@]*@([^/?#]*@)?|[^/?#]*@)
 
 
 def origin_of(source: DataSource, rows: Rows) -> Origin:
-    """Return the origin of these rows. Its number of rows is zero, for the fit to fill in."""
+    """Return the origin of the rows that were read from the files of ``source``.
+
+    Its number of rows is zero, for the fit to fill in.
+    """
     if source.format == "zarr":
         identities = [rows.identity()]
     else:
         identities = [_file_identity(file) for file in source.files]
         _warn_of_copies(source.files, identities)
-    # Conditions on rows take other rows from the same file. Those on partitions do not.
+    # Two ``--where`` conditions can take different rows from one file, so they go into its mark.
+    # A condition on a partition folder, such as ``year=2024``, takes whole files, and is left out.
     partitioned = next(iter(source.partitions.values())).keys() - set(source.stored_columns)
     suffix = "".join(str(each) for each in source.where if each.column not in partitioned)
     digests = (hashlib.sha256((identity + suffix).encode()).digest() for identity in identities)
@@ -47,7 +51,11 @@ def origin_of(source: DataSource, rows: Rows) -> Origin:
 
 
 def _warn_of_copies(files: Sequence[File], identities: list[str]) -> None:
-    """Warn of the first file that repeats another. Small ones may just both have no rows."""
+    """Warn of the first file whose identity repeats another's.
+
+    Small files are ignored, since two files without rows are equal too. A file's ``stamp`` is its
+    size and its version, with a space between.
+    """
     first_files: dict[str, File] = {}
     for file, identity in zip(files, identities, strict=True):
         first = first_files.setdefault(identity, file)
@@ -59,7 +67,10 @@ def _warn_of_copies(files: Sequence[File], identities: list[str]) -> None:
 
 
 def refuse_if_seen(provenance: Provenance, source: DataSource, marks: Ints) -> None:
-    """Raise an error if a model has already been trained on any of the source's files."""
+    """Raise an error if a model has already been trained on any of the source's files.
+
+    ``marks`` has shape (n_files,), in the order of the paths that key ``source.partitions``.
+    """
     seen = np.flatnonzero(provenance.has_seen(marks))
     if len(seen):
         name = posixpath.basename(without_secrets(list(source.partitions)[seen[0]]))

@@ -3,6 +3,9 @@
 Each format's reader describes its data as *pieces*: runs of rows, such as Parquet's row groups,
 that a task can read by itself. A `Table` regroups these into *blocks* of a size that suits one Dask
 task. A `Selection` says which columns the blocks hold, and in which roles.
+
+A *use* is a column's name with the role that decides its type: "input", "category", "target", or
+"kept" for a column whose values must stay as stored, such as one that is copied to the output.
 """
 
 import uuid
@@ -47,14 +50,14 @@ from daskelm._io.files.column_types import (
 from daskelm._io.files.where import Condition, all_hold, no_rows_error
 from daskelm._math.arrays import FLOAT_BYTES, spans
 
-_TEXT_COPIES = 2  # Long text is held as it was read, and trimmed.
+_TEXT_COPIES = 2  # Long text is in memory twice: as it was read, and without its outer spaces.
 # Texts such as "NA" that mean a missing value in CSV. In other roles only an empty cell does.
 _MISSING_TEXTS: dict[Role, tuple[str, ...]] = {"input": MISSING_SPELLINGS, "target": MISSING_LABELS}
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The names of the columns, or arrays, that a job uses in each role.
+    """The names of the columns, or arrays, that a command uses in each role.
 
     Stored checkpoints recognise their data by this class's repr. So its name and its fields' names
     and order must stay as they are, and a new field must be left out of the repr.
@@ -68,10 +71,10 @@ class Selection:
     keep: tuple[str, ...] = ()  # Columns to copy to the output. A block's ``y`` carries them.
     known_categories: tuple[str, ...] = ()  # Inputs that a saved model treats as categories.
     group: str | None = None  # Rows of one group are validated together. It is not an input.
-    time: str | None = None  # Validation goes forward in this column.
+    time: str | None = None  # Validation trains on earlier rows, and tests on later ones.
     known_times: tuple[str, ...] = ()  # Inputs that a saved model treats as times.
-    against: str | None = field(default=None, repr=False)  # Predictions to compare ours with.
-    offset: str | None = field(default=None, repr=False)  # A number to add to each row's score.
+    against: str | None = field(default=None, repr=False)  # Another model's predictions.
+    offset: str | None = field(default=None, repr=False)  # Added before any inverse link.
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -140,7 +143,7 @@ class Table:
         differ in their types.
     download
         For remote data, this returns a source with the bytes of these columns downloaded. One task
-        does so for all blocks that share the source.
+        downloads a source once, for all blocks that share it.
     index_columns
         Columns that are inputs only if the user names them, such as a pandas index.
     untyped_columns
@@ -198,7 +201,8 @@ class Table:
     def rows(self, selection: Selection, output_bytes: int = 0) -> Rows:
         """Return the columns of a resolved selection as lazy blocks, with a pandas frame as ``X``.
 
-        Blocks leave room for ``output_bytes``, the size of what the job computes for each row.
+        The selection must come from `resolve`. Blocks are made smaller to leave memory for
+        ``output_bytes``, the size of what the command computes for each row.
         """
         reader = _ColumnReader(self, selection.uses)
         # Blocks are sized as if every value were a float, and every long text came on top of that.
@@ -237,7 +241,7 @@ class Table:
             yield to_series(column, name)
 
     def _count_matching(self, blocks: Sequence[Sequence[Piece]]) -> list[int]:
-        """Return how many rows of each block meet the conditions, by reading only their columns."""
+        """Return how many rows of each block meet ``where``, reading only the columns it names."""
         if not self.where:
             return list(map(_count_rows, blocks))
         reader = _ColumnReader(self, uses=[])
@@ -293,7 +297,7 @@ def _count_rows(pieces: Sequence[Piece]) -> int:
 
 
 class _ColumnReader:
-    """Reads some of a table's columns from its pieces. Unlike the table, it is sent to workers.
+    """A reader of some of a table's columns. Unlike the table, it is sent to workers.
 
     ``uses`` are the wanted columns followed by those of the conditions in ``where``. A column with
     two roles has two uses, but is in ``names`` only once.
@@ -321,7 +325,7 @@ class _ColumnReader:
         return table.filter(all_hold(self.where, table.columns[-len(self.where) :]))
 
     def _read_piece(self, piece: Piece) -> pa.Table:
-        """Return the piece's column for each use, in its common type and with its gaps as nulls."""
+        """Return a column for each use, in the type that all pieces share, with null if missing."""
         stored = piece.source.read(self.names, piece.rows)
         columns = []
         for name, role in self.uses:
@@ -361,7 +365,7 @@ def _read_block(pieces: Sequence[Piece], reader: _ColumnReader, selection: Selec
         if X[name].dtype == float:
             X[name] = in_microseconds(X[name].to_numpy(), pa.timestamp("us", "UTC")).to_pandas()
     for name in set(selection.categorical) & set(X):
-        with suppress(TypeError):  # Lists and records cannot be hashed, and the scan refuses them.
+        with suppress(TypeError):  # Lists and structs cannot be hashed, and are refused later.
             X[name] = X[name].astype("category")
     return Block(X, y, weights, **metadata)
 
@@ -374,9 +378,10 @@ def _parse_numbers(column: pd.Series) -> pd.Series:
     if typed_meaning(column):  # It already has a type other than text.
         return column
     cells = Cells.of(column)
-    # Letters or colons may spell a duration, which would not say what an exposure's rates are per.
+    # Letters or colons may spell a duration, such as "2h" or "1:30". A weight may be an exposure,
+    # by which counts are divided, and a duration would leave the unit of those rates unsaid.
     if matches(cells.spellings, r"\pL|:").any():
         return column
-    cells = read_without_encoder(cells, str(column.name))  # Amounts become plain numerals.
+    cells = read_without_encoder(cells, str(column.name))  # "$3" becomes "3", and "1,5" "1.5".
     all_numbers_or_missing = (cells.meanings <= Meaning.NUMBER).all()
     return pd.Series(cells.numbers) if all_numbers_or_missing else column

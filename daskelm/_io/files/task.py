@@ -4,6 +4,10 @@ A command is not told whether its task is regression or classification, so `infe
 the target's values. It also picks the *target type*, which is the type that the values are read
 as: "quantity" for regression, and for class labels "integer", "unsigned", "boolean" or "text".
 A label never passes through a float, so that it comes back exactly as it was written.
+
+A *block* is a run of rows that is read at once, and a `Block` has their targets as ``y``. `Cells`
+is a column as its distinct texts (``spellings``) and each row's index among them (``rows``). Each
+text has a `Meaning`: in order, missing, number, boolean, timestamp, or *word* for any other text.
 """
 
 from collections.abc import Iterable
@@ -28,13 +32,13 @@ _DTYPES: dict[TargetType, Any] = {
     "boolean": bool,
     "text": object,
 }
-# A target of whole numbers is taken for classes if it has at most so many distinct values.
+# A target of whole numbers is taken for classes if it has at most this many distinct values.
 _MAX_INFERRED_CLASSES = 20
 # With more distinct whole numbers than this nobody expects classes, so no hint mentions them.
 _MAX_PLAUSIBLE_CLASSES = 100
-# So many distinct values settle the task, since they are well above the limit on classes.
+# This many distinct values settle the task, since they are well above the limit on classes.
 _MAX_DISTINCT_VALUES = 2000
-# So many rows tell a stray word among numbers from a numeral among words.
+# This many rows are enough to tell numbers with a stray word from words with a stray numeral.
 _MIN_ROWS_TO_STOP = 1_000_000
 
 
@@ -63,7 +67,7 @@ def infer_task(blocks: Iterable[Any], name: str, requested: str | None) -> Task:
         return Task("quantity", "as asked")
     as_labels = bool(requested)
     is_categorical = False
-    counts = None  # This has the number of rows with each value, for one block after another.
+    counts = None  # The blocks' ``value_counts`` are concatenated, so a value may appear twice.
     for values in blocks:
         if values.ndim > 1 and values.shape[1] > 1:
             if as_labels:
@@ -77,14 +81,14 @@ def infer_task(blocks: Iterable[Any], name: str, requested: str | None) -> Task:
         block_counts = _decode_categorical(column).value_counts(sort=False)
         n_distinct = len(block_counts)
         if not as_labels and column.dtype.kind in "iuf" and n_distinct > _MAX_PLAUSIBLE_CLASSES:
-            return _NUMERIC  # A column has one type, so no word can follow.
+            return _NUMERIC  # All blocks have the same dtype, so no later one can hold a word.
         if not n_distinct:
             continue
         counts = pd.concat([counts, block_counts])
         if n_distinct > _MAX_DISTINCT_VALUES:
             break  # These are too many for classes, and a later word is refused when it is read.
         if counts.sum() > _MIN_ROWS_TO_STOP:
-            # Only whole numbers or booleans as labels can still turn out to be something else.
+            # "quantity" and "text" are final. With any other type, later rows may not fit it.
             task = _choose_task(counts, name, as_labels, is_categorical)
             if task and task.target_type in ("quantity", "text"):
                 return task
@@ -99,12 +103,13 @@ def _choose_task(
     """Return the task for a target's values, or ``None`` if they all spell a missing one.
 
     ``counts`` has the values as its index, and their numbers of rows. Numbers that are mixed with
-    words are refused, unless ``as_labels`` says that they are classes.
+    words are refused, unless ``as_labels`` says that the user has asked for classification.
+    ``is_categorical`` says whether the column has pandas' categorical dtype.
     """
     content = pd.api.types.infer_dtype(counts.index)
     if content == "boolean":
         return Task("boolean", "the target is true or false")
-    if is_categorical and content == "string":  # Its numerals are codes, and stay as they are.
+    if is_categorical and content == "string":  # A text such as "01" is then a name.
         return Task("text", "the target is a category")
     cells = as_written = Cells.of(counts.index)
     row_counts = np.bincount(cells.rows, counts, len(cells.spellings))
@@ -125,7 +130,7 @@ def _choose_task(
     if as_labels or is_categorical:
         return Task(label_type, "as asked" if as_labels else "the target is a category")
 
-    is_formatted = not cells.spellings.equals(as_written.spellings)
+    is_formatted = not cells.spellings.equals(as_written.spellings)  # "$5" was rewritten, say.
     if row_and_word := cells.first(Meaning.WORD):
         if n_numbers >= n_texts or is_formatted:
             raise UserError(
@@ -193,7 +198,10 @@ def convert_targets(block: Block, target_type: TargetType) -> pd.DataFrame:
 
 
 def _convert_column(column: pd.Series, target_type: TargetType, block: Block) -> Any:
-    """Return an array of the column's values in this type. ``block`` places a bad value's row."""
+    """Return an array of the column's values in this type, of shape (n_rows,).
+
+    ``block`` serves only to say in an error message which row has a bad value.
+    """
     if target_type == "text":
         # The label 2.0 keeps its point, as it does in CSV.
         cells = Cells.of(column.astype("string") if column.dtype.kind == "f" else column)
@@ -203,7 +211,7 @@ def _convert_column(column: pd.Series, target_type: TargetType, block: Block) ->
         numbers = column.to_numpy(float, na_value=np.nan)
     else:
         cells = Cells.of(column)
-        if target_type == "quantity":
+        if target_type == "quantity":  # A text such as "$5" or "1,5" becomes a plain numeral.
             cells = read_without_encoder(cells, str(column.name))
         if row_and_text := cells.first(Meaning.WORD) or cells.first(Meaning.TIMESTAMP):
             row, text = row_and_text
@@ -215,7 +223,7 @@ def _convert_column(column: pd.Series, target_type: TargetType, block: Block) ->
     if target_type == "quantity":
         return numbers
 
-    # Floats would round long labels, so they only say where values are missing.
+    # Floats would round long labels, so ``numbers`` is used only to find the missing values.
     codes, distinct = pd.factorize(column if is_numeric else column.where(~np.isnan(numbers)))
     labels = []
     for code, number in enumerate(map(_as_decimal, distinct.tolist())):
@@ -254,7 +262,7 @@ def _as_series(values: Any) -> pd.Series:
         return values
     if values.dtype.kind == "S":
         values = np.char.decode(values, errors="replace")
-    if values.dtype.kind in "TV":  # These are variable-length strings and records.
+    if values.dtype.kind in "TV":  # These are variable-length strings and structured dtypes.
         return pd.Series(values.tolist(), dtype=object)
     native = np.float32 if values.dtype == np.float16 else values.dtype.newbyteorder("=")
     return pd.Series(values.astype(native, copy=False))

@@ -3,6 +3,10 @@
 A value takes its meaning from the column. Against numbers, times or booleans it is one of those.
 Against text it is a number or a date if it spells one and has no quotes, so that CSV cells and the
 names of folders compare as their typed forms do. As in SQL, a missing cell matches nothing.
+
+Text is compared as `Cells`: a column's distinct texts (``spellings``) with each row's index among
+them (``rows``). `parse` gives each text a `Meaning`, which is a *word* unless it is missing, a
+number, a boolean or a timestamp, and a value, which for a timestamp is its seconds since 1970.
 """
 
 import operator
@@ -85,7 +89,7 @@ class Condition:
         return f"{self.column} {self.comparison} {','.join(self.values)}"
 
     def without_gaps(self, texts: pa.Array) -> pa.Array:
-        """Return CSV cells with nulls for "NA" and the like, but for one that is asked for."""
+        """Return CSV cells with null for "NA" and the like, unless the condition has that text."""
         named = tuple(_unquoted(value) for value in self.values)
         is_gap = is_in(pc.utf8_lower(texts), MISSING_SPELLINGS) & ~is_in(texts, named)
         return pc.if_else(is_gap, None, texts)
@@ -96,7 +100,7 @@ class Condition:
         return np.any([self._compare(column, compare, value) for value in self.values], axis=0)
 
     def may_hold(self, ends: pa.Array) -> bool:
-        """Return whether some value may meet it, given the least and the greatest of them."""
+        """Return whether a column whose ``ends`` are [minimum, maximum] may meet the condition."""
         if self.comparison in ("=", "in"):
             return any(
                 self._compare(ends, operator.le, value)[0]
@@ -108,7 +112,7 @@ class Condition:
     def _compare(self, column: pa.ChunkedArray, compare: Callable, value: str) -> Bools:
         """Return ``compare(cell, value)`` for each cell, which is false for a missing one."""
         column = plain_values(column)
-        if types.is_decimal(column.type):  # Only as text is it exact.
+        if types.is_decimal(column.type):  # Decimals are compared as text, which keeps all digits.
             value = _unquoted(value)
             self._typed(value, pa.float64())  # This refuses what is no number.
         if is_text(column.type) or types.is_null(column.type) or types.is_decimal(column.type):
@@ -152,10 +156,11 @@ class Condition:
             )
         numbers = cells.values
         if meaning == Meaning.TIMESTAMP and pd.Timestamp(value).tz is None:
-            numbers = numbers + np.nan_to_num(cells.utc_offsets)  # It means each cell's own clock.
+            # A time without a zone is compared with each cell's local time.
+            numbers = numbers + np.nan_to_num(cells.utc_offsets)
         is_met = compare(numbers, number)
         if meaning == Meaning.NUMBER and abs(number) >= MAX_EXACT_INTEGER:
-            is_tied = numbers == number  # Floats round long codes to the same number.
+            is_tied = numbers == number  # Different long IDs may round to the same float.
             tied = cells.spellings.filter(is_tied).to_pylist()
             is_met[is_tied] = [compare(Decimal(text), Decimal(value)) for text in tied]
         return is_met & is_present
@@ -168,7 +173,10 @@ def _unquoted(text: str) -> str:
 def spelled_as(
     where: Sequence[Condition], columns: Sequence[str], name: str
 ) -> tuple[Condition, ...]:
-    """Return the conditions with their columns spelled as in a table, which must have them."""
+    """Return the conditions with their columns spelled as in ``columns``, which must have them.
+
+    ``name`` is what an error message calls the table.
+    """
     return tuple(
         replace(each, column=columns[find_columns([each.column], columns, name)[0]])
         for each in where
@@ -183,7 +191,11 @@ def all_hold(where: Sequence[Condition], columns: Sequence[Any]) -> Bools:
 def may_match(
     where: Sequence[Condition], partitions: Mapping[str, Any], ignored: Sequence[str]
 ) -> bool:
-    """Return whether a file with these constant columns, texts or scalars, may have such rows."""
+    """Return whether a file may have rows that meet the conditions.
+
+    ``partitions`` has the file's constant columns, as from a folder ``year=2024``, each as a text
+    or an Arrow scalar. The columns named in ``ignored`` cannot rule the file out.
+    """
     values = {normalise_name(name): value for name, value in partitions.items()}
     for name in ignored:
         values.pop(normalise_name(name), None)

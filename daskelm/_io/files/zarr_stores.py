@@ -6,6 +6,11 @@
 - A *grid* is a store that xarray wrote, whose variables lie along named dimensions such as time,
   latitude and longitude. It is read as a table with a row for each point.
 - Any other group is read as plain arrays, of which one is the matrix of inputs.
+
+A `Table` gives lazy `Rows` in *blocks*, each of which one Dask task reads. It cuts them from its
+*pieces*, which are runs of rows that can be read by themselves. A `Selection` names the columns in
+each role. Its ``keep`` are copied beside the predictions, and its ``metadata`` are further values
+for each row, such as a group or a time.
 """
 
 import warnings
@@ -109,9 +114,10 @@ class _ConvertedStore:
     column_names
         The names of each array's columns.
     kinds
-        How each column is restored. One that has no kind holds plain floats.
+        By column, the original type to restore, such as "timestamp", "integer" or "text". A column
+        that has no entry holds plain floats.
     levels
-        The values of each column of text or categories, which holds positions among them.
+        The distinct values of each column of text or categories. The store holds indices into them.
     zones
         The time zone of each column of times, or "" for none.
     """
@@ -181,8 +187,9 @@ def _is_grid(
 class GridTable(Table):
     """A grid as a table, with a column for each variable and each coordinate.
 
-    Coordinates are inputs only if the user names them. Blocks are boxes of the grid, so the
-    ``pieces`` and the ``identity`` of a `Table` are not used.
+    Coordinates are ``index_columns``, which are inputs only if the user names them. Blocks are
+    rectangular regions of the grid, so the ``pieces`` of a `Table` are not used. Nor is its
+    ``identity``, the hash by which changed data is noticed, since `rows` computes one.
 
     Attributes
     ----------
@@ -207,7 +214,8 @@ class GridTable(Table):
             dataset = xarray.open_zarr(
                 path, chunks=None, consolidated=path.startswith("http"), decode_coords="all"
             )
-        # They are sorted, since a store lists its arrays in any order. A dimension may have none.
+        # The names are sorted, since a store lists its arrays in any order. Dimensions are added,
+        # since one without coordinates has no array.
         columns = tuple(sorted({*map(str, dataset.variables), *map(str, dataset.dims)}))
         default_inputs = {name for name, variable in dataset.data_vars.items() if variable.ndim}
         return cls(
@@ -221,7 +229,10 @@ class GridTable(Table):
         )
 
     def resolve(self, selection: Selection) -> Selection:
-        """Resolve as a table does, but omit default inputs with a dimension the target lacks."""
+        """Return the selection with its inputs listed, as a table does.
+
+        Unless the user has named the inputs, any with a dimension that the target lacks is omitted.
+        """
         resolved = super().resolve(selection)
         if selection.features or not resolved.targets:
             return resolved
@@ -244,7 +255,10 @@ class GridTable(Table):
         return tuple(dict.fromkeys(dim for dims in reversed(input_dims) for dim in dims))
 
     def rows(self, selection: Selection, output_bytes: int = 0) -> Rows:
-        """Return the grid's points as lazy blocks, with the variables broadcast to all of them."""
+        """Return the grid's points as lazy blocks, with the variables broadcast to all points.
+
+        Blocks leave memory for ``output_bytes``, the size of what is computed for each row.
+        """
         spanning = [*selection.features, *selection.targets]  # These give the grid its dimensions.
         for target in selection.targets:
             require_all_dims(self.dataset[target], [self.dataset[name] for name in spanning])
@@ -253,9 +267,9 @@ class GridTable(Table):
         # A dimension without coordinates has no files.
         snapshots = [self.snapshot(name) for name in names if name in self.dataset.variables]
         roles = *selection.keep, *selection.categorical, selection.group
-        labels = [name for name in names if name in roles]
+        exact = [name for name in names if name in roles]  # These values must not be rounded.
         integers = [
-            name for name in labels if self.dataset[name].encoding.get("dtype") in _LONG_INTEGERS
+            name for name in exact if self.dataset[name].encoding.get("dtype") in _LONG_INTEGERS
         ]
         rows = grid_rows(
             [self.dataset[name] for name in names],
@@ -285,7 +299,7 @@ class GridTable(Table):
             yield task(reads).X[name]
 
     def _read_task(self, variable: Any, region: Region) -> Task:
-        """Return a task that reads a box of a variable, and fails if its files have changed."""
+        """Return a task that reads a region of a variable, and fails if its files have changed."""
         checked_read = self.snapshot(variable.name).read
         return Task(None, checked_read, region, read_region, variable.variable, region)
 
@@ -295,7 +309,8 @@ def _assemble_block(
 ) -> Block:
     """Return the block that the flattened values of the named variables make.
 
-    ``integers`` name the labels that are stored as 64-bit integers, which floats may round.
+    ``columns`` has an array of shape (n_rows,) for each of the ``names``. ``integers`` names the
+    kept, categorical or group variables that are stored as 64-bit integers, which floats may round.
     """
     values = dict(zip(names, columns, strict=True))
     for name in integers:
