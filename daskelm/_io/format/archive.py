@@ -49,14 +49,21 @@ _DAMAGE_ERRORS = (
 
 
 class Schema:
-    """The classes that one kind of file may hold, each with the `Record` of how it is stored."""
+    """The classes that one kind of file may hold, each with the `Record` of how it is stored.
+
+    A record has the class as its ``kind``, its ``tag``, and ``keys`` that map each stored key to an
+    attribute. Its ``build``, if it has one, is called in place of the class to make an object.
+    """
 
     def __init__(self, *records: Record) -> None:
         self._by_tag = {record.tag: record for record in records}
         self._by_class = {record.kind: record for record in records}
 
     def to_document(self, value: Any) -> Document:
-        """Return the document of a value, which may be nested. A subclass is stored as its base."""
+        """Return the document of a value, which may be nested.
+
+        An object whose class has no record is stored as the nearest base class that has one.
+        """
         convert = self.to_document
         if isinstance(value, np.generic):
             value = value.item()
@@ -154,13 +161,16 @@ def as_user_error(path: Location, kind: str) -> Iterator[None]:
 def _open(path: Location) -> IO[bytes]:
     if isinstance(path, Path):
         return path.open("rb")
-    # A remote file is fetched in one request, so that a failing store is not taken for damage.
+    # A remote file is fetched in one request, so that failing storage is not taken for damage.
     with naming_errors(path):
         return io.BytesIO(path.fs.cat_file(path.path))
 
 
 def _detach_arrays(node: Document, arrays: dict[str, Any], name: str) -> Any:
-    """Return the document as JSON, having moved each array to ``arrays`` under its dotted path."""
+    """Return the document as JSON, having moved each array to ``arrays`` under its dotted path.
+
+    ``name`` is the path of ``node`` itself, such as "content.model".
+    """
     match node:
         case np.ndarray():
             arrays[name] = node

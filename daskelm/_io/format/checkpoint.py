@@ -1,11 +1,14 @@
 """Checkpoints, from which an interrupted fit can resume.
 
-A fit is a fixed sequence of *passes*, each of which adds up a result over all blocks of rows. It
-reports them to a *journal*. A checkpoint is a journal that saves each pass's running sum as a file
-in a folder. To resume, the fit runs again from its start, and takes the saved sums from there.
+A fit is a fixed sequence of *passes*, each of which adds up a result over all *blocks*, the runs of
+rows that one Dask task reads. The fit reports its passes to a *journal*. A checkpoint is a journal
+that saves each pass's running sum as a file in a folder. To resume, the fit runs again from its
+start, and takes the saved sums from those files.
 
 The folder's *manifest* holds the fit's random seed, and describes the *job*: its settings, and
 fingerprints of its data. Any other job is refused, since the sums would be wrong for it.
+
+A *document* is an object converted to nested dicts, lists and arrays, which is what a file holds.
 """
 
 import warnings
@@ -48,11 +51,14 @@ from daskelm._math.arrays import arrays_in
 from daskelm._model.model import Model
 from daskelm._terms import registry
 
-_FINGERPRINTS = ("data", "blocks", "hidden")  # These are the entries of a job that are no settings.
+# These entries of a job are hashes: of the data, of its blocks' sizes, and of any fitted layer or
+# model that the fit builds on. All other entries are settings.
+_FINGERPRINTS = ("data", "blocks", "hidden")
 _ARGUMENT_TOLERANCE = 1e-7  # Another machine may round a pass's arguments otherwise, by this share.
 _FOLDER_DIGEST_LENGTH = 16
 
-# This has everything that a pass can return.
+# This has every class that a pass can return. ``record(tag, class, *keys, key="attribute")`` stores
+# a class under that tag, with a key for each attribute.
 # fmt: off
 _PASS_SCHEMA = Schema(
     record("scan", Scan, "sizes", "n_rows", "moments", "tallies", "inputs", "examples", "classes",
@@ -147,11 +153,15 @@ class Checkpoint(Journal):
         )
 
     def _has_outdated_passes(self, job: dict[str, str], version: int) -> bool:
-        """Return whether the passes of an earlier format would give another model today."""
+        """Return whether sums saved in an earlier format differ from those that a fit would get.
+
+        A pass's file is named after its label, such as "scan". The setting ``tilings`` is 0 for a
+        model without the grids of tile coding.
+        """
         if version == 1 or (version == 2 and job["tilings"] != "0"):
             return True
         for name in names_in(self._folder):
-            if name.endswith(("-series.npz", "-survey.npz")):  # These held the old forecasts' sums.
+            if name.endswith(("-series.npz", "-survey.npz")):  # These hold outdated forecast sums.
                 return True
             if name.endswith("-scan.npz"):  # The scan is a fit's first look at its columns.
                 _, saved = _read(self._folder / name, remedy="Delete it.")
@@ -164,6 +174,10 @@ class Checkpoint(Journal):
 
         The ``shared`` arguments of a pass come from local arithmetic, in which another machine may
         round its way to other values. A saved sum is used only if it was made with the same ones.
+        They are compared by each float array's L1 norm, which is stored under the key "question".
+
+        ``saving`` says when the sum is saved: after each run of a few blocks ("waves"), only at the
+        end of the pass ("whole"), or "never".
         """
         super().begin(label, shared, n_blocks, saving)
         self._saving = saving
@@ -230,7 +244,8 @@ def _parameters_as_text(settings: Settings) -> dict[str, str]:
     stored = {f"hidden {name}": value for name, value in document.pop("layer").items()}
     stored |= document.pop("readout") | document
     stored["task"] = "ELMClassifier" if stored.pop("classify") else "ELMRegressor"
-    # These are tags, or tell only how the other values were given.
+    # The "type" entries are the tags of classes. "hidden" says in which form the user gave the
+    # layer, and "unset" lists the parameters that were left to their defaults.
     for name in ("hidden", "unset", "type", "hidden type"):
         del stored[name]
     texts = {}

@@ -7,6 +7,12 @@ A tuple is stored as a list, and a dict as ``{"type": "mapping", "items": [[key,
 New keys get the values under which an old model behaves as it did. Most are constants, which are
 listed in `_NEW_KEYS`. A step for each format computes the others. So the classes that documents
 are read into need to know nothing of earlier formats.
+
+A model's *score* for a row is a sum of *terms*. The *dense* term is a hidden layer ("features")
+with its linear "readout". The others are "tiles" (tile coding), "factors" (a factorisation machine)
+and "levels" (the state of each time series). An "outlook" holds what else a forecast needs. A *gap*
+is a missing value, and an *encoder* reads one column of a table as numbers. A checkpoint's "scan"
+is the result of a fit's first pass over the rows.
 """
 
 from collections.abc import Callable
@@ -83,14 +89,18 @@ _NEW_KEYS: dict[str, Document] = {
     "boolean": {"notation": None},
     "time": {"notation": None, "breaks": [], "zone": "UTC"},
     "category": {"cased": False, "merged": [], "dropped_share": 0.0},
-    # These occur only in checkpoints. Without "pairs", a row's fold follows from its position.
+    # These occur only in checkpoints. "pairs" helps to put duplicate rows into one validation fold.
+    # Without it, a row's fold follows from its position.
     "scan": {"pairs": None},
     "tally": {"clock": None, "durations": False, "long": False, "overflowed": False},
 }
 
 
 def upgraded(document: Document, version: int) -> Document:
-    """Return a document of this format in the current one. Of format 1, it must be a model's."""
+    """Return a document of format ``version`` in the current format.
+
+    In format 1, only a model's document can be upgraded, and not a checkpoint's.
+    """
     require(version >= 1)
     if version == 1:
         document = _from_format_1(document)
@@ -143,7 +153,8 @@ _RENAMED_KEYS = {
     "Gram": {"weight": "total_weight"},
     "Triangle": {"weight": "total_weight"},
 }
-# An adaptive layer's centres were rounded, which must not make a column's rare gaps vanish.
+# A column's share of gaps is taken from the mean of its gap indicator, which some layers rounded. A
+# share of zero would mean that the column had no gaps, so the share is at least this.
 _MIN_GAP_SHARE = 1e-12
 _DEFAULT_TWEEDIE_POWER = 1.5
 
@@ -185,8 +196,9 @@ def retag(node: Any) -> Document:
 def _columns_from_format_1(columns: Document, inputs: Document) -> Document:
     """Return the columns with an encoder for each that is more than a number without gaps.
 
-    Format 1 kept those facts in the layer's ``inputs``. It also kept a hash of each level of a
-    category, which is not needed, since the levels were stored as text too.
+    Format 1 kept the gaps and the categories in the layer's ``inputs``, the record of its scaler.
+    It also kept a hash of each of a category's distinct values (its levels). The hashes are not
+    needed, since the levels were stored as text too.
     """
     kinds = entries(columns["kinds"])
     levels = entries(columns["levels"])
@@ -219,7 +231,11 @@ def _columns_from_format_1(columns: Document, inputs: Document) -> Document:
 
 
 def _ranges_from_format_1(n_columns: int, inputs: Document) -> np.ndarray:
-    """Return the columns' training ranges, with NaN where the layer's inputs do not reveal them."""
+    """Return the columns' training ranges, of shape (2, n_columns), with NaN where unknown.
+
+    They are recovered from the scaler ``inputs``, which computes ``(value - centre) * gain`` for
+    the columns in "numeric", and clips the result to its "limits".
+    """
     numeric = inputs["numeric"]
     centre = inputs["centre"][: len(numeric)]
     gain = inputs["gain"][: len(numeric)]
@@ -261,8 +277,8 @@ def _from_format_2(record: Document) -> Document:
             items = [["power", record["power"]]] if name == "tweedie" else []
             record["parameters"] = {"type": "mapping", "items": items}
         case {"type": "model", "readout": readout}:
-            # Only the solver's name told whether the penalty was final, or was chosen for a first
-            # fit that tiles then followed.
+            # A choice of penalty is "final" if it was validated on the finished model, and not on
+            # a first fit to which tiles were added. In format 2, the loss and the solver tell this.
             solver = readout["solver"]
             is_ridge = record["loss"]["name"] == "squared_error" and solver != "cg"
             readout["choice"]["final"] = is_ridge or solver in ("newton", "apg")
@@ -299,7 +315,12 @@ def _no_limits(n_outputs: int) -> np.ndarray:
 
 
 def _residual_keys_new_in_4(residuals: Document) -> Document:
-    """Return the keys under which the residuals give the intervals that they did."""
+    """Return the new keys with which validation residuals give the same prediction intervals.
+
+    "whole", "knee" and "keeps_zeros" have shape (n_outputs,). They say whether the targets are
+    whole numbers, the inverse dispersion of such counts, and whether many targets may be zero.
+    "power_law", of shape (3, n_outputs), says how errors grow with the prediction.
+    """
     zeros = np.zeros(len(residuals["scaled"][0]))
     keys = {"power_law": np.array([zeros, zeros + 1, zeros])}
     if residuals["whole"] is None:
@@ -311,8 +332,9 @@ def _residual_keys_new_in_4(residuals: Document) -> Document:
 def _model_keys_new_in_4(model: Document) -> Document:
     """Return the model's terms under their tags, and its other new keys.
 
-    The dense term's parts lay in the model itself. What updates need, now each term's "posterior",
-    lay together in its "memory".
+    In format 3, the dense term's parts lie in the model itself, and the model's "memory" holds what
+    all terms need for an update. Format 4 keeps that in each term's "posterior". "crowded" lists
+    the columns whose new values got no tiles, and "upkeep" is the record of the model's updates.
     """
     memory = model["memory"] or {}
     readout = model["readout"]
@@ -340,7 +362,10 @@ def _model_keys_new_in_4(model: Document) -> Document:
 
 
 def _sample_block(sample: Document) -> Document:
-    """Return a checkpoint's sampled rows as a block. Their optional fields lay in a mapping."""
+    """Return a checkpoint's sampled rows as a "block": X, y and the other values of each row.
+
+    Format 3 has the optional values in the mapping "extra".
+    """
     fields = entries(sample["extra"])
     return {
         "type": "block",
@@ -354,10 +379,11 @@ def _sample_block(sample: Document) -> Document:
 
 
 def _hard_bounds(target_ranges: Document, is_hard: Document) -> np.ndarray:
-    """Return the values that no target can go beyond, as lows and highs for each output.
+    """Return the values that no target can go beyond, as lows and highs of shape (2, n_outputs).
 
-    Format 3 marked the ends of the targets' range that are such bounds, and also took zero for one
-    if no target was negative. A model that began in format 2 has no marks, and no bounds at all.
+    Both arguments have that shape too. ``is_hard`` marks the ends of the targets' range that are
+    such bounds. Format 3 also took zero for a bound if no target was negative. For a model that
+    began in format 2, ``is_hard`` is ``None``, and all bounds are infinite.
     """
     lows, _ = target_ranges
     bounds = _no_limits(len(lows))
@@ -369,10 +395,11 @@ def _hard_bounds(target_ranges: Document, is_hard: Document) -> np.ndarray:
 
 
 def is_outdated_scan(scan: Document, version: int) -> bool:
-    """Return whether a checkpoint's first pass, of format 2 or 3, read its rows unlike today's.
+    """Return whether a checkpoint's scan, of format 2 or 3, read its rows unlike format 4.
 
     Format 3 took offsets out of the targets. Format 2 read text and times otherwise, and did not
-    bring several targets to one scale.
+    bring several targets to one scale. The scan's "examples" are a sample of the rows, and its
+    "tallies" count what each column holds, if X is a data frame.
     """
     fields = entries(scan["examples"]["extra"]) if scan["examples"] else {}
     if version > 2:
@@ -384,13 +411,18 @@ def is_outdated_scan(scan: Document, version: int) -> bool:
 # Forecasts from format 3 to format 4
 # -----------------------------------
 # Format 3 had a "timeline" in units of time, where format 4 has a `TimeAxis` of numbered steps. It
-# listed the series that go on as "live" rows of inputs, where format 4 has a `Catalogue`.
+# had a "live" row of X for each series that had not ended, where format 4 has a `Catalogue`.
 
+# For each monthly frequency of pandas, this is the day of the month on which its times fall.
 _DAYS_BY_RULE = {"MS": 1, "BMS": 1, "ME": LAST_DAY, "BME": LAST_DAY}
 
 
 def _outlook_keys_new_in_4(outlook: Document) -> Document:
-    """Return the keys under which the model forecasts as it did."""
+    """Return the new keys with which the model gives the same forecasts and intervals.
+
+    "growth" says how the errors' variance rises with the distance ahead. "naive_period" is the
+    number of steps in the season that the seasonal naive forecast repeats.
+    """
     timeline = outlook["timeline"]
     axis = _axis(timeline)
     growth = {
@@ -413,7 +445,12 @@ def _outlook_keys_new_in_4(outlook: Document) -> Document:
 
 
 def _axis(timeline: Document) -> TimeAxis:
-    """Return the axis that has the timeline's last time as its step 0."""
+    """Return the time axis of a timeline, numbered so that the last training time is step 0.
+
+    The timeline's "rule" is "" for irregular times, "even" for a fixed "step", and otherwise a
+    monthly frequency. A *slot* is one step of a week, and "closed" lists the slots that have no
+    rows, such as Sundays.
+    """
     last, step, rule = timeline["last"], timeline["step"], timeline["rule"]
     axis = TimeAxis(timeline["column"], timeline["dated"], last, step, is_regular=bool(rule))
     if rule not in ("", "even"):
@@ -430,7 +467,11 @@ def _axis(timeline: Document) -> TimeAxis:
 
 
 def _catalogue(outlook: Document) -> Document:
-    """Return the catalogue of the live series, all of which last had a row at the last time."""
+    """Return the catalogue of the live series, all of which last had a row at the last time.
+
+    "series" are the columns whose values name a series. Every other column but the time becomes an
+    "attribute", which is constant within a series. "live" has shape (n_series, n_columns).
+    """
     live, series, timeline = outlook["live"], outlook["series"], outlook["timeline"]
     attributes = [i for i in range(live.shape[1]) if i not in (*series, timeline["column"])]
     last = np.full(len(live), timeline["last"])

@@ -5,6 +5,11 @@ A file holds a model and the settings of its fit. The schema below is the defini
 names the attribute that it stores, unless another is given. Tags and keys are fixed once a format
 is released, and `migrations` brings the files of earlier formats up to date.
 
+A model is a sum of *terms*. The first is the *dense* one, a hidden layer with a linear read-out,
+and each term's classes have their records in `registry`. A term's *summary* or *posterior* is what
+it keeps of its training rows in order to learn from more, such as the matrix HᵀH of the layer's
+outputs H. A *document* is an object converted to nested dicts, lists and arrays.
+
 A file that has been read is checked, since a damaged one could otherwise give wrong predictions.
 """
 
@@ -48,7 +53,8 @@ from daskelm._terms.base import SolverReport
 from daskelm._terms.dense.options import LayerOptions, ReadoutOptions
 from daskelm._terms.dense.term import without_training_rows
 
-# Under these keys lies what only updates, merges and leverages need. "memory" is format 3's.
+# Only updates, merges and leverages need what these keys hold. Format 3 has its posteriors under
+# "memory".
 _SUMMARY_KEYS = ("summary", "memory", "posterior")
 
 # fmt: off
@@ -114,7 +120,7 @@ MODEL_SCHEMA = Schema(*MODEL_RECORDS)
 
 
 def write_model(path: Location, model: Model, settings: Settings) -> None:
-    """Save the model as one file, without any training rows that its summary may consist of."""
+    """Save the model as one file, with a summary from which no training row can be read."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; a model is saved as one file.")
     terms = (without_training_rows(model.dense), *model.terms[1:])
@@ -165,6 +171,11 @@ def _check(model: Model) -> None:
 
 
 def _check_support(support: Support, n_columns: int, n_outputs: int) -> None:
+    """Check the ranges in which the training rows lay.
+
+    ``times`` are the indices of the columns of times. Each of the ``holes`` is a column with the
+    two ends of an interval that held no rows. No target can lie beyond the ``hard_bounds``.
+    """
     require_indices([*support.times, *(column for column, _, _ in support.holes)], n_columns)
     require(support.time_ranges.shape == (2, len(support.times)))
     if support.target_ranges is not None:
@@ -173,6 +184,7 @@ def _check_support(support: Support, n_columns: int, n_outputs: int) -> None:
 
 
 def _check_calibration(calibration: Calibration, n_classes: int) -> None:
+    """Check the piecewise linear curve that maps a classifier's outputs to logits."""
     require_floats(calibration.logits, len(calibration.knots))
     require(len(calibration.knots) > 1 and (np.diff(calibration.knots) > 0).all())
     if calibration.rare_class_slopes is not None:
@@ -180,6 +192,12 @@ def _check_calibration(calibration: Calibration, n_classes: int) -> None:
 
 
 def _check_residuals(residuals: Residuals, n_columns: int, n_inputs: int, n_outputs: int) -> None:
+    """Check the validation errors from which prediction intervals are made.
+
+    ``n_inputs`` counts the hidden layer's inputs, of which one column may give several. The
+    ``error_scale`` predicts an error's size from those inputs and their absolute values.
+    ``level_spreads`` widen the intervals for some pairs of a column and a category in it.
+    """
     require(residuals.predictions.shape == residuals.scaled.shape)
     require(residuals.scaled.shape[1:] == (n_outputs,) and 0 < residuals.effective_share <= 1)
     for values in residuals.inverse_dispersion, residuals.is_whole, residuals.keeps_zeros:
