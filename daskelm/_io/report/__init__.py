@@ -2,6 +2,6 @@
 
 `facts` lists what a model knows of itself, and `wording` turns that into the lines of its summary.
 `findings` compares a model with test rows. `page` makes the HTML report from those three and from
-the charts. Only `page`, `drawing` and the two modules of charts need matplotlib. `progress` words
-how far a job has come.
+the charts. Only `page`, `drawing` and the two modules of charts need matplotlib. `progress` says in
+words how far a fit or a prediction has come.
 """

@@ -28,11 +28,13 @@ GREY = "slategrey"
 # The style of a line that shows a reference, such as zero or a perfect prediction.
 GUIDE_LINE: dict[str, Any] = {"color": GREY, "linestyle": "--", "linewidth": 1}
 
-# Numbers in this range are written in full, with commas, which leaves room for few side by side.
+# An axis whose largest number is in this range has its ticks written in full, with commas. Such
+# labels are long, so the axis is cut into at most `_MAX_LONG_LABELS` intervals.
 _MIN_GROUPED, _MAX_GROUPED = 1e4, 1e11
 _MAX_LONG_LABELS = 4
 _MAX_LABEL_LENGTH = 28  # Longer labels would leave no room for the plot.
-# The share of the values at each end that may be outliers. Among few values one is a large share.
+# This share of the values at each end may be outliers. A small sample is allowed a larger share,
+# since a single outlier is a large part of it.
 _TAIL_SHARE = 0.02
 _SMALL_SAMPLE_TAIL_SHARE = 0.1
 _MAX_SMALL_SAMPLE = 100
@@ -81,7 +83,8 @@ def target_label(model: Model) -> str:
 def bulk(values: np.ndarray) -> tuple[float, float]:
     """Return limits for an axis that show the values, except any few that are far from the rest.
 
-    A value is far if its distance from the central values exceeds the width of their range.
+    The central values are those between the two tails. A value is far if its distance from them
+    exceeds the width of their range.
     """
     tail = _TAIL_SHARE if len(values) > _MAX_SMALL_SAMPLE else _SMALL_SAMPLE_TAIL_SHARE
     low, high = np.quantile(values, [tail, 1 - tail], method="nearest")

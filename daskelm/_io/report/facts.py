@@ -1,8 +1,13 @@
 """What a model knows of itself, as *facts*: a dictionary that JSON can hold.
 
 The commands print it for ``--json``, so its keys are public. A model is a sum of *terms*. The first
-is the dense one, a hidden layer with a linear *read-out*. The *best model*, which is the default,
-adds sparse terms such as *tiles*, and for a forecast a term with the state of each series.
+is the dense one, a hidden layer with a linear *read-out*. The *best model* is what a fit builds by
+default, or with ``--best``. It adds sparse terms such as *tiles*, the cells of overlapping grids
+(*tilings*) over a few columns, and for a forecast a term with each series' level and seasons.
+
+A model that forecasts has an *outlook*, whose ``axis`` numbers the times as steps. *Word neurons*
+are the features of a bag-of-words model for a column of text. A column's *relevance* is its share
+of the dense term's weights, and its *importance* is its permutation importance.
 """
 
 from typing import Any, TypeAlias
@@ -20,7 +25,7 @@ Facts: TypeAlias = dict[str, Any]
 
 _MAX_WORDS = 6
 _MAX_RELEVANT_COLUMNS = 20  # A sparse matrix may have millions of columns.
-# A dense layer pools a category's rare levels into one. For this share of rows, that is a loss.
+# A dense layer pools a category's rare levels into one. Above this share of rows, that does harm.
 _MAX_POOLED_SHARE = 0.05
 # With more rows than both of these, a dense layer has learned all that it can.
 _MAX_ROWS_PER_NEURON = 100
@@ -36,7 +41,7 @@ def describe(model: Model) -> Facts:
     penalty = model.readout.choice
     validation_loss = float(penalty.losses.min())
     is_validated = np.isfinite(validation_loss)
-    # Unless the penalty's choice was final, its loss is that of the dense term before other terms.
+    # Unless ``penalty.final``, its losses are those of the dense term before others were added.
     has_metric = is_validated and penalty.final and not model.classes
     advice = caveat(model)
     relevance = model.relevance
@@ -116,7 +121,11 @@ def hint(model: Model, settings: Settings) -> str | None:
 
 
 def _reasons_to_refit(model: Model) -> list[str]:
-    """Return why a fit on all rows would now do clearly better than the updates have."""
+    """Return why a fit on all rows would do clearly better than the updates have.
+
+    A model's *shape* is which terms and neurons it has. It was chosen for the ``n_fitted`` rows of
+    the first fit.
+    """
     if model.update_status is None:
         return []
     reasons = []
@@ -147,7 +156,10 @@ def _forecast_facts(model: Model) -> Facts | None:
 
 
 def _word_facts(model: Model, words: WordNeurons) -> Facts:
-    """Return the number of a column's word neurons, and the strongest by what they stand for."""
+    """Return the number of a column's word neurons, and the words that move the output most.
+
+    Those words are listed by class or target, or under "more" and "less" for a single target.
+    """
     labels = list(map(str, model.classes.labels if model.classes else model.target_names))
     if words.n_outputs != model.n_outputs:  # An update has added classes, which the words lack.
         labels = []
@@ -170,11 +182,12 @@ def _column_notes(model: Model) -> dict[str, str]:
     columns = model.columns
     inputs = model.features.layer.inputs
     notes = {column: encoder.describe() for column, encoder in columns.encoders.items()}
-    # A column gives the layer one or more inputs, and an input that it ignores has a gain of zero.
+    # A column gives the layer one or more inputs, and ``sources`` has each input's column. An
+    # input's ``gain`` is its scale factor, which is zero if the layer ignores it.
     is_unused = np.bincount(inputs.layout.sources, inputs.gain) == 0
     for column in np.flatnonzero(is_unused).tolist():
         notes[column] = [] if column in columns.trends else ["constant, so unused"]
-    # New rows will lie beyond the range of these columns, of which a time is the usual one.
+    # ``trends`` are the columns, such as a forecast's time, whose range new rows will lie beyond.
     without_trend = "each series follows its own trend" if model.series_state else "no trend"
     for column, is_linear in columns.trends.items():
         notes[column] = [*notes.get(column, ()), "a linear trend" if is_linear else without_trend]
@@ -191,7 +204,9 @@ def _column_notes(model: Model) -> dict[str, str]:
                 if encoder.has_words
                 else "left out, as an identifier or as text whose words are not used"
             ]
-    for place, column in enumerate(columns.splits, columns.n_given):
-        notes[column] = [*notes.get(column, ()), f"and its words as a {notes[place][0]}"]
+    # ``splits`` are columns of numbers or times with recurring words, such as "none". The words of
+    # each form a categorical column, which is appended after the ``n_given`` columns of the table.
+    for appended, column in enumerate(columns.splits, columns.n_given):
+        notes[column] = [*notes.get(column, ()), f"and its words as a {notes[appended][0]}"]
     given = (column for column in sorted(notes) if column < columns.n_given and notes[column])
     return {columns.name(column): ", ".join(notes[column]) for column in given}

@@ -2,8 +2,12 @@
 
 The *read-out* is the linear model on the hidden layer's output, and alpha is the strength of its
 penalty. A *score* is the model's output before any link function, and a *contribution* is one
-column's share of a row's score. Of several targets only the first is shown, and of many classes
-the commonest.
+column's share of a row's score. A column's *effect* is its partial dependence. Of several targets
+only the first is shown, and of many classes the commonest.
+
+A `Block` is some rows in memory. In its ``X``, a time is seconds since 1970, and a category is the
+position of its value among the column's *levels*, or -1 for an unknown one. A *gap* is a missing
+value.
 """
 
 from collections.abc import Iterator
@@ -37,7 +41,9 @@ def column_charts(
 ) -> Iterator[Chart]:
     """Yield the chart of the columns' importance, and those of the leading columns' effects.
 
-    ``rows_name`` says on which rows the explanation was measured.
+    ``facts`` is the dictionary that describes the model. ``rows_name`` says on which rows the
+    explanation was measured. Its ``importance`` is empty if the model does not beat a constant,
+    or if nothing was measured.
     """
     if explanation.importance:
         caption = f"Each column's share of the loss that shuffling it adds, on {rows_name}."
@@ -55,7 +61,7 @@ def column_charts(
         quantity = "probability"
     elif model.classes:
         quantity = f"probability of {label(facts['classes'][-1])}"
-    elif model.exposure:
+    elif model.exposure:  # The model predicts a rate, such as claims per year of cover.
         quantity += " per unit of exposure"
     for effect in explanation.effects:
         yield _partial_dependence(model.columns, effect, quantity, classes)
@@ -83,7 +89,8 @@ def _partial_dependence(
 ) -> Chart:
     """Draw the mean prediction against one column's value.
 
-    ``quantity`` names the prediction, and ``classes`` its columns if it has several.
+    ``effect.means`` has shape (n_values,), or (n_values, n_classes) if ``classes`` names several.
+    ``quantity`` is the label of the predictions' axis.
     """
     column = effect.column
     name = columns.name(column)
@@ -110,8 +117,8 @@ def _partial_dependence(
 def row_charts(model: Model, rows: Block) -> Iterator[Chart]:
     """Yield the contributions of the rows with the lowest, the median and the highest score.
 
-    The rows' ``base`` holds their scores. Of many classes, each of the commonest gets the row in
-    which it is likeliest.
+    The rows' ``base`` holds their scores, of shape (n_rows, n_outputs). With over two classes, each
+    of the commonest gets a chart of the row in which it is likeliest instead.
     """
     if model.classes and (classes := common_classes(model, rows)):
         likeliest = model.calibration.probabilities(rows.base).argmax(axis=0)
@@ -127,11 +134,14 @@ def row_charts(model: Model, rows: Block) -> Iterator[Chart]:
 
 
 def _contributions(model: Model, title: str, row: Block, output: int) -> Chart:
-    """Draw how each column moves one row's score for this output from a reference row's score."""
+    """Draw how each column moves one row's score for this output from a reference row's score.
+
+    The reference row has the mean of each numeric column, and the commonest level of each category.
+    """
     columns = model.columns
     (values,) = dense(row.X)
     contributions = Contributions(model.predictor)(row.X, row.offset)[0, output]
-    shares, base = contributions[:-1], contributions[-1]
+    shares, reference_score = contributions[:-1], contributions[-1]
     largest, others = np.split(np.argsort(-np.abs(shares), kind="stable"), [_MAX_CONTRIBUTIONS])
     bars = [
         (f"{columns.name(column)} = {_cell_text(columns, column, values[column])}", shares[column])
@@ -150,8 +160,8 @@ def _contributions(model: Model, title: str, row: Block, output: int) -> Chart:
         quantity = "the prediction"
     offset = " plus the offset" if model.has_offset else ""
     caption = (
-        f"What takes {quantity} from {number(base)}, that of the reference row{offset}, "
-        f"to {number(contributions.sum())}."
+        f"What takes {quantity} from {number(reference_score)}, that of the reference "
+        f"row{offset}, to {number(contributions.sum())}."
     )
     return Chart(title, caption, axes)
 
@@ -171,16 +181,17 @@ def _cell_text(columns: Columns, column: int, value: float) -> str:
 
 def validation_curve(model: Model, options: ReadoutOptions) -> Chart:
     """Draw the validation loss of each candidate alpha or layer size, with a line per L1 ratio."""
-    choice = model.readout.choice
+    choice = model.readout.choice  # Its ``losses`` have shape (n_l1_ratios, n_candidates).
     if choice.criterion is None:
         return Chart("Validation curve", f"None: alpha was fixed at {choice.alpha:.3g}.")
     if choice.final:
         metric, losses = model.loss.metric(choice.losses)
     else:
-        # Further terms followed. These errors are of transformed targets, so they have no unit.
+        # These losses are those of the hidden ("dense") layer alone, before the model got further
+        # additive terms. They are of transformed targets, so they are shown relative to the best.
         metric = "relative error of the dense layer"
         losses = np.sqrt(choice.losses / (choice.losses.min() or 1))
-    if options.neuron_step:
+    if options.neuron_step:  # The candidates are layer sizes, in multiples of this number.
         candidates = options.neuron_step * np.arange(1, losses.shape[1] + 1)
         chosen: float = model.n_neurons
         axes = new_axes(xlabel="neurons", ylabel=metric)

@@ -1,8 +1,12 @@
 """The report: one HTML page about a model, with its metrics first, then charts, then its summary.
 
 This module gathers the charts and fills in ``page.html``. Most charts come from an `Explanation`,
-which holds the columns' importance and effects and the curves of errors. It is that of the test
-rows if there are any, and otherwise the one that the fit made from its validation rows.
+which holds the columns' permutation importance and partial dependence, and curves such as the ROC.
+It is that of the test rows if there are any, and otherwise the one that the fit made from its
+validation rows.
+
+*Facts* are a dictionary that describes the model. *References* are other predictions for the same
+rows, such as a constant, whose metrics are shown beside the model's.
 """
 
 from importlib.resources import files
@@ -33,7 +37,11 @@ from daskelm._version import __version__
 def write_page(
     output: Location, title: str, model: Model, settings: Settings, test: Comparison | None
 ) -> None:
-    """Write the report on a model that was fitted with these settings, with its images embedded."""
+    """Write the report on a model that was fitted with these settings, with its images embedded.
+
+    ``test`` says how the model does on any test rows. Besides their metrics, it has a ``sample`` of
+    them, a few time ``series`` to draw, and as ``drift`` messages on how they differ from training.
+    """
     facts = describe(model)
     rows_name = "the test rows" if test else "held-out training rows"
     explanation = (test or model).explanation or Explanation({}, (), {})

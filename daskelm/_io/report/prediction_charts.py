@@ -1,9 +1,14 @@
 """The report's charts of predictions and forecasts against what happened.
 
-A chart's ``points`` have a column for each point, with x in the first row and y in the second. For
-a classifier, the ``event`` says in words what is predicted. Of several targets only the first is
-shown. The *incumbent* is the user's existing model, whose predictions the test rows may carry. A
-*backtest* is a forecast from a time in the past.
+A chart's ``points`` have shape (2, n_points), with x in the first row and y in the second. Of
+several targets only the first is shown. An axis is limited to the `bulk` of its values, which
+leaves out far outliers.
+
+A `Block` is some rows in memory, and its ``base`` holds their *scores*: the model's outputs before
+any link function, of shape (n_rows, n_outputs). ``means`` are predictions of that shape. The
+*incumbent* is the user's existing model, whose predictions the test rows may carry. A *backtest* is
+a forecast from a time in the past. A model that forecasts has an *outlook*, with its time axis and
+its backtests' errors.
 """
 
 from collections.abc import Iterator, Sequence
@@ -44,7 +49,11 @@ _CONSTANT_GUIDE = " A constant gives the dashed line."
 
 
 def curve_charts(model: Model, curves: dict[str, Floats]) -> Iterator[Chart]:
-    """Yield a chart for each of an `Explanation`'s curves."""
+    """Yield a chart for each of the curves, which are ``points`` by name.
+
+    "lift" has mean targets against mean predictions, and "time" mean residuals against the time.
+    With over two classes, "reliability" is about whether the likeliest class is the right one.
+    """
     if "mean roc" in curves:
         caption = "For each class against the rest, averaged over the classes."
         yield _roc(curves["mean roc"], caption)
@@ -54,7 +63,8 @@ def curve_charts(model: Model, curves: dict[str, Floats]) -> Iterator[Chart]:
         caption = f"For the class {model.classes.labels[1]}."
         yield _roc(curves["roc"], caption)
         axes = _precision_recall(curves["precision"])
-        axes.axhline(curves["precision"][1, -1], **GUIDE_LINE)  # It is the rate among all rows.
+        # The precision at full recall is the class's share of all rows.
+        axes.axhline(curves["precision"][1, -1], **GUIDE_LINE)
         yield Chart("Precision and recall", caption + _CONSTANT_GUIDE, axes)
     if "reliability" in curves:
         axes = _against_diagonal(curves["reliability"], "predicted probability", "observed rate")
@@ -111,6 +121,7 @@ def sample_charts(model: Model, rows: Block) -> Iterator[Chart]:
     if rows.incumbent is not None:
         yield _double_lift(model, rows)
     if not model.classes:
+        # A model with an exposure predicts rates, which are charted as counts.
         rows, means = on_count_scale(model, rows, rows.base)
         yield _scatter(rows.y[:_MAX_SCATTER_POINTS, 0], means[:_MAX_SCATTER_POINTS, 0])
         with suppress(UserError):  # A model of few rows has no intervals.
@@ -120,10 +131,11 @@ def sample_charts(model: Model, rows: Block) -> Iterator[Chart]:
 def _double_lift(model: Model, rows: Block) -> Chart:
     """Draw mean targets and predictions, for groups by how far the model exceeds the incumbent."""
     predicted = charted_predictions(model, rows.base)
-    actual = rows.y[:, 0] > 0 if model.classes else rows.y[:, 0]
+    actual = rows.y[:, 0] > 0 if model.classes else rows.y[:, 0]  # Classes are coded as -1 and 1.
     excess = predicted - rows.incumbent
     if model.loss.has_log_link:
-        # With a log link, ratios matter. This rises with the ratio, and is never infinite.
+        # With a log link, the ratio of the two predictions matters. The difference over the sum
+        # rises with that ratio, and is never infinite.
         excess /= (predicted + rows.incumbent).clip(np.finfo(float).tiny)
     _, actual, predicted, incumbent = means_along(
         excess, rows.weights, actual, predicted, rows.incumbent, n_groups=_N_GROUPS
@@ -173,7 +185,10 @@ def _interval(model: Model, coverage: float, rows: Block, means: Floats) -> Floa
 
 
 def confusion(counts: Ints, classes: list) -> Chart:
-    """Draw the counts by actual and predicted class. Their last row is for unknown classes."""
+    """Draw the counts by actual and predicted class.
+
+    ``counts`` has shape (n_classes + 1, n_classes). Its last row is for classes new to the model.
+    """
     caption = "Rows of the data, by actual and predicted class."
     if len(classes) > _MAX_CLASSES:
         caption += f" The {_MAX_CLASSES} commonest classes."
@@ -215,7 +230,7 @@ def forecast_charts(model: Model, drawn: Sequence[DrawnSeries]) -> Iterator[Char
 
 
 def _series_forecast(model: Model, series: DrawnSeries, time_dtype: str) -> Chart:
-    """Draw one series' targets, with the model's forecast for the times after its training."""
+    """Draw one series' ``recent`` targets, with the model's forecast for its rows ``ahead``."""
     name, recent, ahead = series
     axes = new_axes(ylabel=target_label(model))
     axes.plot(recent.time.astype(time_dtype), recent.y[:, 0], color=GREY, linewidth=1)

@@ -1,7 +1,7 @@
 """Following a job's progress, and showing that of a long fit in a terminal or a notebook.
 
-A job reads its data in *passes*. Each pass works through all *blocks* of rows once, and reports
-every block that it finishes.
+A job, such as a fit, reads its data in *passes*. Each pass works once through all *blocks*, the
+runs of rows that one Dask task reads, and reports every block that it finishes.
 """
 
 import sys
@@ -55,11 +55,12 @@ class PassProgress:
 
 @contextmanager
 def shown_by(show: Callable[[PassProgress], None]) -> Iterator[None]:
-    """Within this context, call ``show`` as each pass starts, and regularly with the latest one."""
+    """Within this context, call ``show`` with each pass's progress at its start and regularly."""
     latest: PassProgress | None = None
     stopped = threading.Event()
 
     def start_pass(label: str, n_blocks: int, n_resumed: int) -> Callable[[int], None]:
+        """Show a new pass, and return the function to call with each finished block's index."""
         nonlocal latest
         latest = PassProgress(latest.number + 1 if latest else 1, label, n_blocks, n_resumed)
         show(latest)
@@ -82,7 +83,7 @@ def shown_by(show: Callable[[PassProgress], None]) -> Iterator[None]:
 
 @contextmanager
 def status_line() -> Iterator[None]:
-    """Keep a line of progress up to date after a quiet start, if somebody may be watching."""
+    """Keep a line of progress up to date in a terminal or a notebook, after the first seconds."""
     is_watched = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
     # The fits of a parallel search would write over each other.
     is_parallel = threading.current_thread() is not threading.main_thread() or parent_process()

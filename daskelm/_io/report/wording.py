@@ -7,7 +7,7 @@ those of *references*, which are other predictions for the same rows, such as a 
 A model is a sum of *terms*, such as its hidden layer, and that sum is a row's *score*. Its
 *structure* is which terms and neurons it has, and its *upkeep* is the record of its updates. A
 column's *importance* is the loss that shuffling it adds, and its *relevance* is its share of the
-weights. *Blocks* are the chunks in which rows are read.
+weights. *Blocks* are the chunks in which rows are read, and a *pass* is one reading of all rows.
 """
 
 from datetime import timedelta
@@ -49,7 +49,7 @@ _METRICS = {
 }
 # The incumbent is the user's existing model. The seasonal naive forecast repeats the last cycle.
 _REFERENCES = {"against": "incumbent", "naive": "seasonal naive", "baseline": "constant"}
-# Files and JSON keep these names of a term and of a solver, which would mislead in a summary.
+# The keys are names that model files and JSON use, and that would mislead in a summary.
 _TERM_LABELS = {"Levels": "Series smoothing"}
 _SOLVER_NAMES = {"rows": "ridge's dual form"}
 # Lists are cut short so that a summary fits on a screen or two.
@@ -116,7 +116,10 @@ def metric_rows(metrics: Facts) -> list[tuple[str, ...]]:
 
 
 def evaluation_lines(metrics: Facts) -> Lines:
-    """Return a line for each metric of `evaluate`, and for any threshold and quantiles."""
+    """Return a line for each metric of the command ``evaluate``.
+
+    Further lines are for any decision threshold of a classifier, and any predicted quantiles.
+    """
     lines = [("Rows", f"{metrics['rows']:,}")]
     for key, name in _METRICS.items():
         if key in metrics:
@@ -134,7 +137,7 @@ def evaluation_lines(metrics: Facts) -> Lines:
 
 
 def estimate_lines(facts: Facts) -> Lines:
-    """Return the lines of a dry run."""
+    """Return the lines of a dry run, which estimates what a fit would cost without making it."""
     disk_bytes = facts["temporary_bytes"]
     return _labelled(
         {
@@ -202,7 +205,10 @@ def _data_entries(facts: Facts) -> Entries:
 
 
 def _fit_entries(facts: Facts) -> Entries:
-    """Return a model's terms, its solver and its penalty."""
+    """Return a model's terms, its solver and its penalty.
+
+    *Word neurons* are the features of a bag-of-words model for a column of free text.
+    """
     solver = _solver_name(facts["solver"])
     if facts["status"]:
         solver += f" ({_count(facts['iterations'], 'step')}, {facts['status']})"
@@ -237,7 +243,11 @@ def _left_out(skipped: dict[str, str]) -> list[str]:
 
 
 def _quality_entries(facts: Facts) -> Entries:
-    """Return a model's errors, its number of weights and its most important columns."""
+    """Return a model's errors, its number of weights and its most important columns.
+
+    A *backtest* is a forecast from a time in the past. ``facts["refit"]`` has any reasons why a new
+    fit would beat the model as it has been updated.
+    """
     backtests = list(map(_backtest, facts["validation"].get("origins", ())))
     if backtests:
         backtests.append("with a structure that was chosen on all rows, which `backtest` avoids")
@@ -262,7 +272,10 @@ def _leading_columns(shares: dict[str, float]) -> str:
 
 
 def _validation(facts: Facts) -> list[str]:
-    """Return the metric over all validation rows, if known, and then those of a sample of them."""
+    """Return the metric over all validation rows, if known, and then the metrics of a sample.
+
+    The "caveat", if there is one, says why these figures may be too optimistic.
+    """
     criterion = facts["criterion"]
     texts = []
     if facts["validation_metric"] and criterion:
@@ -314,7 +327,10 @@ def _provenance(facts: Facts) -> list[str]:
 
 
 def _compared(metrics: Facts, key: str, width: int = 0) -> str:
-    """Return a metric and its references, as in "0.5 (constant 1.2)". ``width`` pads the first."""
+    """Return a metric and its references, as in "0.5 (constant 1.2)".
+
+    If there are references, the model's own value is padded to ``width`` characters.
+    """
     others = [
         f"{name} {number(other[key])}"
         for name, other in references(metrics).items()
