@@ -1,12 +1,19 @@
 """Export a model as an ONNX graph, from raw columns to predictions and probabilities.
 
 The graph repeats what prediction does in Python, in three steps. It reads the columns as one matrix
-of numbers. It adds up the scores of the model's terms, each of which exports itself. And it turns
-the scores into predictions, or into labels and probabilities.
+of numbers. It adds up the outputs of the model's additive *terms*, such as its hidden layer, each
+of which exports itself. And it turns those sums, the *scores*, into predictions, or into labels and
+probabilities. An *offset* is a number that the user adds to a row's score, and an *exposure* is one
+by which its prediction is multiplied.
+
+In the matrix, a categorical column holds *codes*, the positions of its values among its *levels*.
+Further columns are appended to the given ones: the recurring words, such as "none", that are
+*split* from a column of numbers, and the scores of a bag-of-words model for each column of text.
 
 A `Value` stands for a tensor, and NumPy-like operations on it add nodes to the graph. A graph
 cannot raise an error, so a row that Python would refuse gets NaN. A column of numbers or texts is
-a tensor of shape (n_rows, 1).
+a tensor of shape (n_rows, 1). ``a.choose(b, c)`` is ``np.where(a, b, c)``, ``a.pick(table)`` is
+``table[a]``, and ``a.take(indices)`` selects columns. ``count_up_to`` is ``searchsorted``.
 """
 
 import json
@@ -121,7 +128,10 @@ def _check_input_names(model: Model) -> None:
 
 
 def _read_columns(graph: Graph, columns: Columns) -> Value:
-    """Declare the graph's inputs, and return the matrix that `Columns.read` makes of them."""
+    """Declare the graph's inputs, and return them as a matrix of shape (n_rows, n_columns).
+
+    As in `Columns.read`, times become seconds since 1970 on their column's local clock.
+    """
     if _input_names(columns):
         X = _read_named_columns(graph, columns)
     else:
@@ -145,7 +155,7 @@ def _read_named_columns(graph: Graph, columns: Columns) -> Value:
     numbers = []
     for index in range(columns.n_given + len(columns.splits)):
         encoder = columns[index]
-        if isinstance(encoder, Text):
+        if isinstance(encoder, Text):  # Free text is zeros here, and its scores are appended.
             numbers.append(graph.node("Expand", 0.0, inputs[min(inputs)].apply("Shape")))
         elif isinstance(encoder, Category):
             numbers.append(_level_codes(inputs[index], encoder))
@@ -156,7 +166,10 @@ def _read_named_columns(graph: Graph, columns: Columns) -> Value:
 
 
 def _local_seconds(numbers: Value, time: Time) -> Value:
-    """Return what `Time.local` does, for seconds in UTC or for compact dates such as 20240131."""
+    """Return seconds since 1970 on the local clock, as `Time.local` does.
+
+    ``numbers`` are seconds in UTC or, if ``time.is_compact``, dates such as 20240131.
+    """
     if not time.is_compact:
         starts, utc_offsets = clock_changes(time.zone)
         return numbers + count_up_to(numbers, starts).pick(utc_offsets)
@@ -170,10 +183,11 @@ def _local_seconds(numbers: Value, time: Time) -> Value:
 
 
 def _level_codes(texts: Value, category: Category) -> Value:
-    """Return the codes of a category's texts.
+    """Return the codes of a category's texts, with `UNSEEN` for a text that is no level.
 
     As in Python, a text is trimmed, and looked for as it is, then in lower case, and then by the
-    number that it spells. The tables have the codes that the model itself gives those forms.
+    number that it spells. The look-up tables have the codes that the model itself gives those
+    forms. ``category.merged`` pairs each variant spelling from training with its level.
     """
     texts = trimmed(texts)
     meanings, values = parse(as_arrow(category.levels))
@@ -182,6 +196,7 @@ def _level_codes(texts: Value, category: Category) -> Value:
         forms |= {f"{numeral}.0", numeral.removesuffix(".0")}
     codes = _codes_in_table(texts, forms, category)
 
+    # Letter case matters in short abbreviations such as "Aa", though not in words such as "no".
     lower_forms = {
         form
         for form in map(str.lower, forms)
@@ -215,7 +230,7 @@ def _lower_case_like(wanted: Iterable[str], texts: Value) -> Value:
 
 
 def _split_column(texts: Value, pattern: str) -> tuple[Value, Value]:
-    """Return what `Columns.split` does: the numbers, and the words that match the pattern."""
+    """Return a column's numbers, and its words that match the pattern, as `Columns.split` does."""
     texts = trimmed(texts)
     is_word = texts.apply("RegexFullMatch", pattern=pattern)
     words = is_word.choose(lower_case(texts, pattern.isascii()), _EMPTY_TEXT)
@@ -223,9 +238,10 @@ def _split_column(texts: Value, pattern: str) -> tuple[Value, Value]:
 
 
 def _word_scores(texts: Value, neurons: WordNeurons) -> Value:
-    """Return what `WordNeurons.scores` does.
+    """Return the texts' scores, of shape (n_rows, n_outputs), as `WordNeurons.scores` does.
 
-    A last row is added whose text is a known word twice, so that no tensor is ever empty.
+    That is a linear model on normalised TF-IDF features, each of which is a word or a pair of
+    words. A last row is added whose text is a known word twice, so that no tensor is ever empty.
     """
     vocabulary = neurons.vocabulary
     word = vocabulary.words[0]
@@ -237,7 +253,7 @@ def _word_scores(texts: Value, neurons: WordNeurons) -> Value:
     rows = (distinct / len(vocabulary)).expand(1)
     features = distinct.apply("Mod", len(vocabulary))
 
-    # One sum gives each row's weighted scores, and in a last column its squared length.
+    # One sum gives each row's weighted scores, and in a last column its features' squared norm.
     table = np.column_stack([vocabulary.idf[:, None] * neurons.weights, vocabulary.idf**2])
     zeros = texts.graph.node("Expand", np.zeros_like(table[0]), texts.apply("Shape"))
     sums = zeros.apply("ScatterND", rows, features.pick(table), reduction="add")
@@ -265,7 +281,8 @@ def _occurrences(texts: Value, phrases: list[str]) -> tuple[Value, Value]:
     rows = concatenate([rows, first_rows], axis=0).apply("Compress", is_known)
     features = features.apply("Compress", is_known).astype(np.int64)
 
-    # No operator cuts text into characters, so each word of an unspaced script is searched for.
+    # Scripts such as Chinese have no spaces, and no operator cuts text into characters. So each of
+    # their words is searched for.
     unspaced = {
         feature: texts.apply("RegexFullMatch", pattern=f"(?s).*{phrase}.*")
         for feature, phrase in enumerate(phrases)
@@ -300,7 +317,11 @@ def _supported_scores(X: Value, model: Model) -> Value:
 
 
 def _scores_with_substitutes(X: Value, support: Support, model: Model) -> Value:
-    """Return the scores, which for each unsupported row are the mean of its substitutes'."""
+    """Return the scores, giving a row outside the support the mean score of its substitutes.
+
+    ``support.unsupported`` lists the open intervals, each of one column, that had no training rows:
+    those beyond the range of a time, and wide *holes* within a column's range.
+    """
     columns, low, high = support.unsupported
     values = X.take(columns)
     indices = ((values > low) & (values < high)).any().apply("NonZero").take(0, axis=0)
@@ -325,6 +346,11 @@ def _scores_with_substitutes(X: Value, support: Support, model: Model) -> Value:
 
 
 def _total_scores(X: Value, X_in_range: Value, model: Model) -> Value:
+    """Return the terms' combined scores, of shape (n_rows, n_outputs).
+
+    ``X_in_range`` is X with its values moved inside the support. A term reads from X only what is
+    safe to extrapolate, such as the weekday.
+    """
     first, *others = model.predictor.terms
     scores = first.to_onnx(X, X_in_range)
     for term in others:
@@ -333,7 +359,11 @@ def _total_scores(X: Value, X_in_range: Value, model: Model) -> Value:
 
 
 def _logits(scores: Value, calibration: Calibration) -> Value:
-    """Return what calling the calibration does: a piecewise linear curve, lowered if rare."""
+    """Return the logits, which are a piecewise linear function of the scores, as in `Calibration`.
+
+    A rare class's logit is then lowered, by its slope times the distance by which its score lies
+    below the mean score of all classes.
+    """
     knots = calibration.knots
     piece = count_up_to(scores, knots[1:-1])
     slopes = piece.pick(calibration.curve_slopes)
@@ -341,7 +371,7 @@ def _logits(scores: Value, calibration: Calibration) -> Value:
     rare_slopes = calibration.rare_class_slopes
     if rare_slopes is None:
         return logits
-    if len(rare_slopes) == 2:  # A positive score counts against the first class.
+    if len(rare_slopes) == 2:  # The one logit is the second class's minus the first class's.
         return logits + (scores > 0.0).choose(*rare_slopes) * scores
     mean_score = scores.sum(1, keep=True) / float(len(rare_slopes))
     return logits - (mean_score - scores).apply("Max", 0.0) * rare_slopes

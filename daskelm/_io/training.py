@@ -1,4 +1,8 @@
-"""Training as both the commands and the estimators do it: resumably, and with provenance."""
+"""Training as both the commands and the estimators do it: resumably, and with provenance.
+
+`Rows` is a lazy data set. If it was read from files, its ``origin`` names them and has a hash of
+each. A model's *provenance* lists the origins of the rows that it has learned.
+"""
 
 from dataclasses import replace
 
@@ -15,7 +19,8 @@ def fit_or_update(rows: Rows, settings: Settings, basis: Model | Features | None
     """Return a model of the rows, which records any files that they came from.
 
     ``basis`` is a model to update, or a fitted hidden layer that a new fit uses as it is, or
-    ``None`` for a wholly new fit. Progress is saved if Dask's configuration names a checkpoint.
+    ``None`` for a wholly new fit. ``settings`` are the hyperparameters. If Dask's configuration
+    names a checkpoint folder, progress is saved there, and a resumed fit gets the same random seed.
     """
     with checkpointed(rows, settings, basis) as seed:
         if isinstance(basis, Model):
