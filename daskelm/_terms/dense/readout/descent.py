@@ -6,12 +6,14 @@ The unknowns are the coefficients of the linear read-out of H, the hidden layer'
 small: the largest entry of the objective's smallest subgradient.
 
 Every pass finds the loss and its gradient. Some also measure the *curvature*, the loss's Hessian or
-an approximation of it, in one of the forms that `PassRequest` lists. The kind of step follows:
+an approximation of it. Its *form* is "full" (exact), "blocks" (a diagonal block for each class),
+"rows" (a factor of each block, for few rows), "sketch" (a low-rank approximation) or "sample" (some
+rows of H). The kind of step depends on the curvature:
 
 - If the curvature is exact, every pass measures it and takes a proximal Newton step.
 - If it is approximate, it preconditions the accelerated proximal gradient method (APG), or without
-  an L1 term L-BFGS. Those run for a *round* of several passes before it is measured again.
-- With many classes and an L1 term, few coefficients stay non-zero. Those and the ones nearest to
+  L-BFGS if there is no L1 term. Either runs for a *round* of passes between two measurements.
+- With many classes and an L1 term, few coefficients stay non-zero. They and the ones nearest to
   joining them form a *working set*, whose exact Hessian is small enough for Newton steps.
 """
 
@@ -46,14 +48,17 @@ _FIRST_ROUND_PASSES = 4
 _ROUND_GROWTH = 3
 _MAX_ROUND_PASSES = _FIRST_ROUND_PASSES * _ROUND_GROWTH**2
 
-_PASSES_PER_SAMPLE = 6  # The first sample serves half as many, as all rows looked alike for it.
-_MIN_CLASS_CURVATURE = 1e-9  # A class with less is all but absent.
+# A sample of rows serves this many passes. The first serves half as many, since it was drawn before
+# the errors showed which rows matter.
+_PASSES_PER_SAMPLE = 6
+_MIN_CLASS_CURVATURE = 1e-9  # A class with a smaller mean second derivative is all but absent.
 
 # A working set is this many times as large as the non-zero coefficients, so that others can enter.
 _MIN_WORKING_SET_FACTOR = 1.1
 _MAX_WORKING_SET_FACTOR = 1.5
 
-_STEP_VIOLATION_SHARE = 1e-3  # A step need only be much better than the point that it starts from.
+# A step's quadratic problem is solved only to this share of the violation at the step's start.
+_STEP_VIOLATION_SHARE = 1e-3
 _MAX_ROUNDING_RISE = 100  # The objective may seem to rise by so many machine epsilons of itself.
 
 
@@ -77,7 +82,8 @@ class Descent:
         The form in which the curvature is measured.
     max_rank
         The rank of a sketch, or the most rows in a sample. For the form "blocks", the Hessians of
-        all working sets together may take as much memory as one of so many coefficients.
+        all working sets together may take as much memory as one Hessian of ``max_rank``
+        coefficients.
     n_passes
         How many passes have evaluated the loss so far.
     """
@@ -226,9 +232,9 @@ class Descent:
     def _working_sets(self, coef: Floats, gradient: Floats) -> list[Ints]:
         """Return each model's working set, as sorted flat positions, or none if one is too large.
 
-        They serve the form "blocks", which has a matrix per class. Those misjudge every direction
-        in which similar classes move together, and under a weak L1 term progress along such
-        directions is slow.
+        They serve the form "blocks", which has a matrix per class. Such matrices misjudge every
+        direction in which similar classes move together, and under a weak L1 term progress along
+        such directions is slow.
         """
         is_used = coef != 0
         is_used[..., -1] = True
@@ -267,7 +273,8 @@ class Descent:
                     point,
                     tolerance=tolerance,
                     max_iter=n_steps,
-                    # L-BFGS's history corrects a sample's errors. If there are none, it misleads.
+                    # L-BFGS's history corrects a sample's errors, and misleads if the sample is all
+                    # rows.
                     memory=0 if has_all_rows else n_steps,
                 )
             elif has_all_rows:
@@ -279,7 +286,7 @@ class Descent:
 
 
 class CurvatureMetric:
-    """The metric of APG and Newton's method, which steps to the minimum of a penalised quadratic.
+    """The curvature by which APG and Newton's method step to the minimum of a penalised quadratic.
 
     ``curvatures`` has a list of diagonal blocks for each model, and each block is solved by itself.
     With ``working_sets``, a model has a single block, and its other coefficients stay as they are.
@@ -318,7 +325,7 @@ class CurvatureMetric:
         return coef, squared_distance
 
     def newton_move(self, penalty: Penalty, coef: Floats, gradient: Floats) -> Floats:
-        """Return the change that would cancel a gradient, whatever ``coef``. L-BFGS asks for it."""
+        """Return the change that would cancel a gradient. L-BFGS passes ``coef``, unused here."""
         return self.step(Point(np.zeros_like(gradient), 0.0, gradient), penalty, lipschitz=1.0)[0]
 
 

@@ -1,12 +1,14 @@
-"""The ELM with an elastic-net penalty and squared loss (paper 2's ELM-EN, section 3, equation 6).
+"""The Extreme Learning Machine with an elastic-net penalty and squared loss.
 
-The task is a penalised linear regression of the targets Y on H, the hidden layer's output. Squared
-loss depends on the rows only through HᵀH and HᵀY. So one pass makes a *summary* that holds those,
-or one for each fold, and all candidate penalties are then solved in memory. With fewer rows than
-columns of H, the summary is the rows themselves.
+This is ELM-EN of Guo, "Extreme Learning Machine with Elastic Net Regularization" (section 3,
+equation 6). Its *read-out* is a penalised linear regression of the targets Y on H, the hidden
+layer's output. Squared loss depends on the rows only through HᵀH and HᵀY. So one pass makes a
+*summary* that holds those products, or one for each fold, and all candidate penalties are then
+solved in memory. With fewer rows than columns of H, the summary is the rows themselves.
 
 The penalty has the strength alpha, of which the share l1_ratio is the L1 term. The paper's own
-solver, APG, is used for the other losses and on request; see `newton_apg`.
+solver, the accelerated proximal gradient method, is used for the other losses and on request; see
+`newton_apg`.
 """
 
 from dataclasses import replace
@@ -35,12 +37,16 @@ from daskelm._terms.dense.ridge.ridge import SummarySolver, form_of, summarise
 from daskelm._terms.dense.ridge.spectrum import decompose, gcv_error
 
 _ALPHAS_PER_DECADE = 5  # A candidate costs no pass, so there can be many.
-# Up to this many columns, HᵀH is formed even from few rows, since its solver is so much quicker.
+# Up to this many columns, HᵀH is formed even from few rows, since an L1 term is solved much more
+# quickly on it than on the rows.
 _MAX_GRAM_WIDTH = 1500
 
 
 class _SummaryProblem:
     """The elastic net on one summary, which is solved for one penalty after another.
+
+    A summary's ``mean`` and its centred ``products`` are those of H's ``width`` columns followed by
+    the targets.
 
     Attributes
     ----------
@@ -92,6 +98,7 @@ class _SummaryProblem:
         degrees_of_freedom = np.ones(len(coef))  # Each output has its intercept.
         for output, weights in enumerate(coef):
             if weights.any():
+                # The spectrum's values are eigenvalues, and a filter is 1 / (value + L2 penalty).
                 spectrum = decompose(self._summary.columns(np.flatnonzero(weights)))
                 filters = spectrum.filters(alpha * (1 - l1_ratio))
                 degrees_of_freedom[output] += spectrum.values @ filters[:, 0]

@@ -1,9 +1,11 @@
 """One pass of an iterative solver: the loss, its gradient and its curvature, summed over the rows.
 
-Each task runs `loss_sums` on a block of rows, and the results are added up. The scores are a linear
-function of H, the hidden layer's output. One pass serves several *models*, which share every batch
-of H but have their own coefficients and their own training rows. So coefficients have the shape
-(n_models, n_outputs, width + 1), with the intercepts last.
+Each Dask task runs `loss_sums` on its `Block` of rows, and the results are added up. The scores are
+a linear function of H, the hidden layer's output. One pass serves several *models*, which share
+every batch of H but have their own coefficients and their own training rows. So coefficients have
+the shape (n_models, n_outputs, width + 1), where H has ``width`` columns and the intercepts come
+last. A row's ``base`` is any offset to its scores, and its *segment* is its part of the table in
+validation, such as its fold.
 
 The *curvature* is the loss's Hessian in the coefficients, or an approximation of it. The Hessian
 has a diagonal *block* ``H.T @ diag(second derivatives) @ H`` for each output. Only a softmax over
@@ -37,7 +39,7 @@ from daskelm._terms.dense.hidden_layer import Layer
 from daskelm._terms.dense.readout.sampled_hessian import RowSample, sample_rows
 
 # A row whose second derivative is under this share of its batch's mean is left out of a curvature.
-# Those of several classes are costly, and may be rough. Otherwise little is left out, since
+# The curvatures of a softmax are costly, and may be rough. Otherwise little is left out, since
 # Newton's method converges only as fast as its Hessian is exact.
 _MIN_ROUGH_CURVATURE = 1e-3
 _MIN_EXACT_CURVATURE = 1e-6
@@ -52,8 +54,8 @@ class PassRequest:
     loss, coef
         The loss, and the coefficients at which to evaluate it.
     split
-        Which segments of the rows are training rows and which are validation rows, with a column
-        for each model.
+        Two masks of shape (n_segments, n_models), for the segments that train each model and those
+        that validate it.
     form
         How to measure the curvature, or ``None`` not to:
 
@@ -64,6 +66,8 @@ class PassRequest:
         "sketch"  each block times ``max_rank`` random vectors, so no square matrix is made
         "sample"  up to ``max_rank`` rows of H, most likely those with large errors
         ========  ==========================================================================
+    max_rank
+        The size of a "sketch" or a "sample", as the table says.
     class_emphasis : array of shape (n_models, n_outputs)
         Factors on each class's errors, when the rows of a sample are chosen.
     working_sets
@@ -95,7 +99,8 @@ class LossSums(Sums):
     """The result of a pass: weighted sums over the rows, with an entry for each model.
 
     The ``gradient`` and the ``curvatures`` are those of the training loss. A model's entry in
-    ``curvatures`` lists its blocks. For the form "sample", all models share the ``sample`` instead.
+    ``curvatures`` lists its diagonal blocks, as `Parts`, a tuple that is added element by element.
+    For the form "sample", all models share the ``sample`` instead.
     """
 
     training_loss: Floats
@@ -157,7 +162,8 @@ def loss_sums(block: Block, layer: Layer, request: PassRequest) -> LossSums:
 def null_gradient_sums(block: Block, loss: Loss, split: Split) -> Floats:
     """Return the sums from which the best intercepts follow, with a row for each model.
 
-    A row holds the model's training weight, and then each output's sum of `Loss.null_gradient`.
+    A row holds the model's training weight, and then each output's weighted sum of the loss's
+    gradients where all coefficients are zero.
     """
     weights, gradients = loss.null_gradient(block.base, block.y, block.weights)
     training = weights[:, None] * split.train[segments(block)]
@@ -168,7 +174,7 @@ def _batch_rows(block: Block, layer: Layer, request: PassRequest) -> int:
     """Return the number of rows in a batch, such that H and the scores both fit its memory.
 
     But a batch has at least about twice as many rows as the matrices that it is summed into, or
-    adding those up would take longer than making them.
+    adding up those matrices would take longer than making them.
     """
     n_scores, n_columns = request.coef.reshape(-1, layer.width + 1).shape
     is_square = request.form in ("full", "blocks", "sample")
@@ -179,7 +185,7 @@ def _batch_rows(block: Block, layer: Layer, request: PassRequest) -> int:
 
 
 def _uniform_draws(block: Block) -> Floats:
-    """Return a uniform random number for each row, which follows from its position if known."""
+    """Return a uniform random number for each row, from its place in the table if known."""
     if block.start is None and block.position is None:
         return uniform(np.arange(len(block)), block.index)
     return uniform(block.positions, 0)
@@ -193,7 +199,11 @@ def _probes(n_columns: int, rank: int) -> Floats:
 def _curvatures(
     request: PassRequest, H: Stacked, probes: Floats, scores: Floats, Y: Floats, training: Floats
 ) -> Parts:
-    """Return each model's blocks of curvature on a batch. H has a column for the intercept."""
+    """Return each model's blocks of curvature on a batch. H has a column for the intercept.
+
+    ``scores`` has shape (n_rows, n_models, n_outputs). ``training`` has the rows' training weights,
+    of shape (n_rows, n_models).
+    """
     loss = request.loss
     probed = H @ probes
     min_share = _MIN_ROUGH_CURVATURE if request.form == "blocks" else _MIN_EXACT_CURVATURE
@@ -287,8 +297,8 @@ def _nystrom_approximation(sketch: Floats) -> FactoredCurvature:
     values, vectors = np.linalg.eigh(probes.T @ sketch)
     is_kept = values > FLOAT64_NOISE * values[-1]
     factor = sketch @ (vectors[:, is_kept] / np.sqrt(values[is_kept]))
-    _, singular_values, axes = scipy.linalg.svd(factor.T, full_matrices=False)
+    _, singular_values, eigenvectors = scipy.linalg.svd(factor.T, full_matrices=False)
     eigenvalues = singular_values**2
     floor = eigenvalues[-1] if rank < n_columns else 0.0
     lengths = np.sqrt((eigenvalues - floor).clip(0))
-    return FactoredCurvature(Stacked.of(lengths[:, None] * axes), floor)
+    return FactoredCurvature(Stacked.of(lengths[:, None] * eigenvectors), floor)

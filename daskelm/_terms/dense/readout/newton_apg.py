@@ -1,13 +1,16 @@
 """Newton's method and distributed APG: the solvers that read all rows once per iteration.
 
 They fit the linear read-out of H, the hidden layer's output, under any loss with an elastic-net
-penalty (paper 2, section 3, equation 6). The accelerated proximal gradient method (APG) is that
-paper's solver. In each *pass*, Dask's tasks add up the loss and its gradient over their blocks of
-rows. The client then takes a step.
+penalty (Guo, "Extreme Learning Machine with Elastic Net Regularization", section 3, equation 6).
+The accelerated proximal gradient method (APG) is that paper's solver. In each *pass*, Dask's tasks
+add up the loss and its gradient over their blocks of rows. The client then takes a step.
 
 Some passes also measure the *curvature*, which is the loss's Hessian or an approximation of it. The
-two solvers differ only in the *form* that they give it; `PassRequest` lists the forms. This file
-chooses the form, estimates the cost and cross-validates the penalty. `Descent` takes the steps.
+two solvers differ only in the *form* that they give it: "full" (exact), "blocks" (a diagonal block
+for each class), "rows" (a factor of each block, for few rows), "sketch" (a low-rank approximation)
+or "sample" (some rows of H). With "blocks" and an L1 term, the exact Hessian is measured for a
+*working set*: the non-zero coefficients and those nearest to joining them. This file chooses the
+form, estimates the cost and cross-validates the penalty. `Descent` takes the steps.
 
 A *model* here is one set of coefficients. Cross-validation trains one for each split of the rows
 and each l1_ratio, all in the same passes. ``alpha_max`` is the largest entry of the gradient at
@@ -46,20 +49,23 @@ from daskelm._terms.dense.readout.solver import (
 _ALPHAS_PER_DECADE = 2  # Each candidate costs passes.
 # A candidate is solved until this share of its first violation is left, which is enough to rank it.
 _CANDIDATE_VIOLATION_SHARE = 0.03
-# The user's candidates may lie close together, so they go on to this share of alpha * alpha_max.
+# The user's candidates may lie close together, so they are solved until the violation is this share
+# of alpha * alpha_max.
 _GIVEN_CANDIDATE_TOLERANCE = 1e-2
-_L1_STEP_FACTOR = 10  # A weak L1 term is reached by such steps, each of which costs a few passes.
+# A weak L1 term is reached from a strong one, by dividing by this. Each step costs a few passes.
+_L1_STEP_FACTOR = 10
 _MIN_HOLDOUT_ROWS = 5000  # With so many rows, one split validates well enough.
 
 # With more coefficients, the exact Hessian of several classes costs more than the passes it saves.
 _MAX_HESSIAN_COEFFICIENTS = 2600
 _MAX_CURVATURE_BYTES = 2**28  # This is for all splits together.
-_WORKING_SET_BYTES = 2**26  # Working sets may always take so much, about the largest exact Hessian.
+# The Hessians of working sets may always take this much, about as much as the largest "full" one.
+_WORKING_SET_BYTES = 2**26
 _MIN_SKETCH_RANK = 8
 _MAX_SKETCH_RANK = 256  # A higher rank would cost more per pass than it saves in passes.
 
-# These figures serve the estimate of the cost.
-_CURVATURE_COPIES = 4  # For a sketch, these are its probes, itself, and two to decompose it.
+# These figures serve the estimate of the cost. Copies are arrays of one size that are held at once.
+_CURVATURE_COPIES = 4  # A sketch needs its random vectors, itself, and two more to decompose it.
 _COEF_COPIES = 80  # These are L-BFGS's history, and the points of one pass.
 _PRODUCTS_PER_COEFFICIENT = 4  # A pass finds a row's scores and gradient, at about two points.
 _WORKING_SET_PASS_FACTOR = 4  # With working sets, a fit takes this many times the usual passes.
@@ -89,7 +95,7 @@ class _IterativeSolver(Solver):
 
     @property
     def _n_blocks(self) -> int:
-        """The number of diagonal blocks in a model's Hessian. With squared loss, all are one."""
+        """The number of diagonal blocks in a model's Hessian. Squared loss needs only one."""
         return 1 if self.options.objective.quadratic else self.size.n_outputs
 
     @property
@@ -133,7 +139,8 @@ class _IterativeSolver(Solver):
 
         curvature_bytes = n_splits * self._curvature_bytes(n_splits)
         coef_bytes = FLOAT_BYTES * self._block_size * n_scores
-        # A task holds a batch, its curvature and the sum so far. One that adds holds its operands.
+        # A task holds a batch, its curvature and the sum so far. A task that adds up other tasks'
+        # results holds "fan-in" of them.
         task_copies = 1 if self._form == "rows" else _CURVATURE_COPIES + setting("fan-in")
         return Cost(
             passes=passes,
@@ -161,7 +168,7 @@ class _IterativeSolver(Solver):
         )
 
         folds = None
-        if splitter:
+        if splitter:  # The final model starts from the first split's coefficients.
             choice, coefs, alpha_max = self._cross_validate(descent, splitter)
             folds = FoldReadouts(splitter, splitter.splits, coefs[..., :-1], coefs[..., -1])
             (point,) = descent.evaluate([coefs[:1]], measure_curvature=True)
@@ -277,7 +284,7 @@ class Newton(_IterativeSolver):
 
 
 class DistributedAPG(_IterativeSolver):
-    """Paper 2's APG, with a low-rank sketch of the Hessian as its preconditioner.
+    """Guo's APG, with a low-rank sketch of the Hessian as its preconditioner.
 
     It holds no square matrix, so its memory grows only in proportion to the width of H. The
     iteration itself (the paper's equations 7 and 8) is `daskelm._math.optimise.apg_lbfgs.apg`.

@@ -6,8 +6,8 @@ diagonal blocks, one per class, misjudge every direction in which similar classe
 a sample of the rows of H gives products with the whole Hessian, at any coefficients and without a
 pass over the data.
 
-A pass draws a `RowSample`, and `SampledHessian` finds steps on it. Their gradient is always that of
-all rows, so the sample decides how fast the optimum is reached, and not where it is.
+A pass draws a `RowSample`, and `SampledHessian` finds steps on it. The gradient of a step is always
+that of all rows, so the sample decides how fast the optimum is reached, and not where it is.
 
 Several models can share a sample, each with its own row weights. Coefficients, gradients and the
 ridge penalties ``l2`` have the shape (n_models, n_classes, n_columns).
@@ -22,12 +22,13 @@ from daskelm._data.columns.targets import MIN_FLOAT32_MAGNITUDE
 from daskelm._math.arrays import FLOAT32_NOISE, FLOAT64_NOISE, Floats
 from daskelm._math.optimise.quadratic import Inverse, cholesky_inverse
 
-_ROWS_PER_COEFFICIENT = 1.5  # So many rows take less memory than a matrix per class.
+_ROWS_PER_COEFFICIENT = 1.5  # In float32, such a sample takes less memory than a matrix per class.
 _MIN_SAMPLE_ROWS = 2**14
 _PRECONDITIONER_ROWS_PER_COLUMN = 4  # A preconditioner may be rough.
 
 # Newton's method on the sample stops when this share of the gradient is left, since the sample is
-# no more exact than that. Conjugate gradients find each of its steps, to a share of their residual.
+# no more exact than that. Conjugate gradients find each Newton step, and stop when
+# `_RESIDUAL_SHARE_LEFT` of their first residual is left.
 _GRADIENT_SHARE_LEFT = 0.03
 _MAX_NEWTON_STEPS = 3
 _RESIDUAL_SHARE_LEFT = 0.1
@@ -88,7 +89,7 @@ def sample_rows(
 
     ``weights`` and the sizes of the ``errors`` have shape (n_rows, n_models), and ``draws`` has a
     uniform random number for each row. Importance goes by the errors' square root, which keeps more
-    of the easy rows, since the next steps may upset those.
+    of the well-predicted rows, since the next steps may make them wrong.
     """
     has_weight = weights.any(axis=1)
     H = H[has_weight].astype(np.float32, order="C")
@@ -223,7 +224,11 @@ class SampledHessian:
 
 
 def _class_block(H: Floats, squared_norms: Floats, curvatures: Floats) -> Floats:
-    """Return about ``H.T @ diag(curvatures) @ H``, from a smaller priority sample of the rows."""
+    """Return about ``H.T @ diag(curvatures) @ H``, from a smaller priority sample of the rows.
+
+    Each row has its squared length in ``squared_norms``, and its weighted second derivative in one
+    class's score in ``curvatures``.
+    """
     priorities = curvatures * squared_norms / np.random.default_rng(0).random(len(H))
     threshold = _threshold(priorities, _PRECONDITIONER_ROWS_PER_COLUMN * H.shape[1])
     kept = priorities > threshold

@@ -1,7 +1,8 @@
 """The read-out, and what its solvers share: how they choose a penalty, and when they may stop.
 
 The hidden layer turns rows into a matrix H. The *read-out* is the linear map from H to the scores,
-``H @ coef.T + intercept``, and is the only part of an ELM that is trained. It minimises ::
+``H @ coef.T + intercept``, and is the only part of an Extreme Learning Machine that is trained. It
+minimises ::
 
     weighted mean loss + alpha * (l1_ratio * sum(|coef|) + (1 - l1_ratio) / 2 * sum(coef**2))
 
@@ -37,7 +38,8 @@ from daskelm._terms.dense.ridge.hth_tsqr import Summary
 _EXTRA_FLOATS_PER_NEURON = 16  # These allow for a neuron's bias, and for its random generation.
 
 # A path starts where next to nothing is fitted. For standardised columns and no L1 term, that is at
-# this alpha. A tiny l1_ratio would put the start absurdly high, so it counts as at least this.
+# the first constant. A tiny l1_ratio would put the start absurdly high, so it counts as at least
+# the second.
 _MAX_RIDGE_ALPHA = 30.0
 _MIN_L1_RATIO = 1e-3
 _PATH_DEPTH = 1e-7  # A path ends at this share of min(alpha_max, 1), at the latest.
@@ -46,13 +48,15 @@ _PATH_DEPTH = 1e-7  # A path ends at this share of min(alpha_max, 1), at the lat
 # more than the noise from rough solutions.
 _MAX_LOSS_RISE = 1.05
 # It also ends if a tenfold weaker penalty gains less than this share of the loss. But the start of
-# a path is flat too, so that counts only once the loss is down to a share of its first value.
+# a path is flat too, so this rule applies only once the loss is down to `_MAX_PLATEAU_LOSS` of its
+# first value.
 _MIN_GAIN_PER_DECADE = 1e-3
 _MAX_PLATEAU_LOSS = 0.98
 
 # The violation may be ``tol`` times this multiple of the L1 term: 5% of it at the default tol.
 _L1_TOLERANCE_FACTOR = 5e4
-_MAX_TIGHTENING = 1e3  # With a still tighter limit, rounding would keep a solver from stopping.
+# A weak L1 term divides the tolerance by at most this, or rounding would never let a solver stop.
+_MAX_TIGHTENING = 1e3
 
 Solution = TypeVar("Solution")
 
@@ -72,8 +76,9 @@ class PenaltyChoice:
     criterion
         How those losses were found, such as "loo" or "kfold", or ``None``.
     final
-        Whether they are the losses of the finished model. If tiles or factors were added later,
-        they are only the squared errors of the ridge regression with which the fit started.
+        Whether they are the losses of the finished model. If further terms were added to the
+        read-out's scores later, they are only the squared errors of the ridge regression with which
+        the fit started.
     """
 
     alpha: float
@@ -96,7 +101,7 @@ class PenaltyChoice:
 
     @classmethod
     def given(cls, options: ReadoutOptions) -> "PenaltyChoice":
-        """Return the record of a penalty that the user has fixed."""
+        """Return the choice for a penalty that the user has fixed."""
         alpha, losses = float(options.alpha), np.full((1, 1), np.nan)
         return cls(alpha, float(options.l1_ratio), np.array([alpha]), losses, criterion=None)
 
@@ -192,7 +197,7 @@ class ProblemSize:
     n_rows
         The number of rows, or ``None`` if they have not been counted yet.
     n_inputs, n_outputs
-        The number of the hidden layer's inputs, and of scores per row.
+        The number of the hidden layer's inputs, and the number of scores per row.
     width, dense_width
         The number of columns of H, with and without the sparse inputs that pass straight into it.
     n_shaping_rows
@@ -219,7 +224,7 @@ class ProblemSize:
 
     @property
     def weight_bytes(self) -> int:
-        """The memory for the hidden layer's weights. With very many inputs, those are sparse."""
+        """The memory for the hidden layer's weights. They are sparse if inputs are very many."""
         per_neuron = min(self.n_inputs, MAX_DENSE_INPUTS) + _EXTRA_FLOATS_PER_NEURON
         return FLOAT_BYTES * self.dense_width * per_neuron
 
@@ -256,7 +261,7 @@ class Solver(ABC):
 
 
 def descending_alphas(alpha_max: float, l1_ratios: Floats, per_decade: int) -> Floats:
-    """Return an automatic path, with ``per_decade`` alphas for each factor of ten."""
+    """Return the path for ``alpha="auto"``, with ``per_decade`` alphas for each factor of ten."""
     alpha_max = alpha_max or 1.0
     first = max(
         alpha_max / max(l1_ratio, _MIN_L1_RATIO) if l1_ratio else _MAX_RIDGE_ALPHA
