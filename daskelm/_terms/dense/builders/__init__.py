@@ -3,8 +3,13 @@
 A builder works from the *scan*, the first pass over a table. The scan finds each column's moments,
 and keeps two random samples: ``inputs``, which has no targets, and ``examples``, which has them.
 
-`random_neurons` draws the papers' layer. `adaptive` shapes a layer to the examples' targets, with
-neurons that `network` and `boxes` learn.
+`random_neurons` draws the layer of the papers in docs/papers.md. `adaptive` *shapes* a layer: it
+learns neurons from the examples' targets, by a small `network` and by trees whose regions are
+`boxes`. A *mix* says in what shares those neurons are combined, and a *trial* measures the
+validation error of one mix and size on the examples.
+
+Beside its neurons, a layer may pass on its standardised inputs as *linear columns*. *Sparse terms*
+are further parts of a model, which are fitted to what the layer leaves unexplained.
 """
 
 from collections.abc import Sequence
@@ -41,16 +46,16 @@ from daskelm._terms.dense.options import LayerOptions
 _MAX_NARROW_INPUTS = 250
 _MIN_NEURONS_PER_INPUT = 4
 
-# An automatic layer is small, medium or as large as the options say. Each size costs several times
-# as much as the last. The *gain* is the small layer's squared error divided by the medium one's: if
-# that is small, further neurons would gain even less.
+# An automatic layer has `_SMALL` or `_MEDIUM` neurons, or is as large as the options say. Each size
+# costs several times as much as the last. The *gain* is the small layer's squared error divided by
+# the medium one's: if the gain is near 1, further neurons would help even less.
 _SMALL = 60
 _MEDIUM = 250
 # Up to this many rows, the passes with a large layer cost less than the search for a smaller one.
 _MAX_SMALL_TABLE_ROWS = 100_000
 # These are the least gains for which the medium and the large layer are taken. Sparse terms make up
-# for most of what a smaller layer misses, and for more if rows are many. On a small table with such
-# terms, the large layer would take longer than all the rest of the fit.
+# for most of what a smaller layer misses, and for even more of it if rows are many. On a small
+# table with such terms, the large layer would take longer than all the rest of the fit.
 _MIN_GAINS_ALONE = 1.01, 1.08
 _MIN_GAINS_WITH_SPARSE_TERMS = 1.03, np.inf
 _MIN_GAINS_WITH_MANY_ROWS = 1.08, 1.3
@@ -109,6 +114,7 @@ class RandomBuilder:
             replace(scan.moments, low=low, high=high),
             sparse=sp.issparse(X),
             margin=INPUT_MARGIN if is_protected else None,
+            # Shaping would amplify the scaler's last digits, so they are rounded away.
             coarse=options.weights == "adaptive",
         )
         Z = inputs(X)
@@ -116,7 +122,8 @@ class RandomBuilder:
         warp = None
         if is_protected and inputs.width <= _MAX_NARROW_INPUTS:
             is_warped = has_heavy_tails(Z)
-            is_warped[len(inputs.layout.numbers) :] = False  # These inputs lie between 0 and 1.
+            # The inputs after the numeric columns, such as indicators, lie between 0 and 1.
+            is_warped[len(inputs.layout.numbers) :] = False
             if is_warped.any():
                 warp = Warp.fit(Z, np.arange(inputs.width), is_warped)
 
@@ -168,7 +175,7 @@ class AdaptiveBuilder(RandomBuilder):
 class AutomaticBuilder(AdaptiveBuilder):
     """Builds ``hidden="auto"``: an adaptive layer that saves time where that costs no accuracy.
 
-    ``has_sparse_terms`` says whether further terms, such as tiles, will fit what the layer misses.
+    ``has_sparse_terms`` says whether sparse terms will fit what the layer misses.
     """
 
     has_sparse_terms: bool = False
@@ -183,10 +190,11 @@ class AutomaticBuilder(AdaptiveBuilder):
         if not (is_worth_sizing and can_adapt(random.layer, sample, classes)):
             return super().build(scan, columns, classes)
 
-        # Without sparse terms, the layer must not stay small only because boxes do not suit.
+        # Without sparse terms every mix is tried, and the random layer as ``None``, so that the
+        # layer does not stay small only because the default mix does not suit the table.
         mixes: Sequence[Mix | None] = None, *MIXES
         min_gains, effort = _MIN_GAINS_ALONE, THOROUGH
-        if self.has_sparse_terms:  # They make up for a mix that does not suit, so none is tried.
+        if self.has_sparse_terms:  # They make up for a mix that does not suit, so one will do.
             mixes, effort = [DEFAULT_MIX], BRIEF
             min_gains = _MIN_GAINS_WITH_MANY_ROWS if has_many_rows else _MIN_GAINS_WITH_SPARSE_TERMS
         with one_core():
@@ -195,7 +203,7 @@ class AutomaticBuilder(AdaptiveBuilder):
             *medium_errors, small_error = shaper.errors(trials).sum(axis=1)
             needs_medium, needs_large = small_error > np.multiply(min_gains, min(medium_errors))
             size = _MEDIUM if needs_medium else _SMALL
-            if needs_large:  # That takes a larger network.
+            if needs_large:  # A large layer needs a larger network than the shaper has trained.
                 features = super().build(scan, columns, classes)
             elif self.has_sparse_terms:
                 features = shaper.default_layer(size)
@@ -203,12 +211,14 @@ class AutomaticBuilder(AdaptiveBuilder):
                 features = shaper.best_layer(size)
 
         layer = features.layer
-        # Float32's rounding depends on how the rows are cut into blocks, and would lead sparse
+        # Float32's rounding depends on how Dask partitions the rows, and would lead sparse
         # terms to other choices.
         is_noisy = min(medium_errors) > _MIN_NOISE_FOR_FLOAT32
         if is_noisy and not self.has_sparse_terms and _is_safe_in_float32(sample, classes):
             layer = replace(layer, dtype="float32")
-        # A sample of many rows could miss weak linear effects that all rows would show.
+        # If linear columns are very many, they are dropped unless the sample shows a use for them.
+        # But not on a long table, whose sample could miss weak linear effects that all rows would
+        # show.
         is_wide = layer.n_linear > MAX_DENSE_INPUTS and not layer.inputs.keeps_sparse
         if is_wide and features.shaping_rows and not has_many_rows:
             layer = replace(layer, linear=shaper.needs_linear_columns(layer.n_neurons))

@@ -1,4 +1,4 @@
-"""The adaptive hidden layer, which is shaped to the target on a sample of the rows.
+"""The adaptive hidden layer, whose neurons are learned from the targets of a sample of rows.
 
 It has three kinds of neuron:
 
@@ -12,7 +12,8 @@ first ``n_training`` rows, and its errors are measured on the others, the valida
 mixes and the ordinary random layer each get a trial, and the best one is used.
 
 Z stands for the standardised inputs, U for those after a `Warp` has shortened their tails, and H
-for a layer's outputs. Beside its neurons, H has *linear columns*, which are Z itself.
+for a layer's outputs. Beside its neurons, H has *linear columns*, which are Z itself. A `Block`
+holds some rows' X, y and weights, and `Features` is a layer with its description.
 """
 
 from collections.abc import Iterator, Sequence
@@ -43,7 +44,8 @@ _MIN_SAMPLE_ROWS = 200  # With fewer, trials could not tell the mixes apart.
 _MAX_TRIAL_TRAINING_ROWS = 20_000
 _TRIAL_ALPHAS = np.logspace(-7, 1, 25)
 _LONG_ALPHA_STEP = 3  # So many steps of that grid make a factor of ten.
-# A larger layer than the usual one is tried at this size, and has no more boxes than this.
+# A layer with more neurons than the default is tried with only this many, and has at most this many
+# boxes.
 _MAX_TRIAL_NEURONS = LayerOptions.n_neurons
 
 # The network's size and training time follow those of the layer and the sample, within limits.
@@ -59,12 +61,12 @@ _MIN_DIRECTION_VARIANCE = 1e-12  # Every direction gets this share of the leadin
 _N_TREE_INPUTS = 40  # The trees read so many of the most relevant inputs.
 # A ReLU neuron's outputs get about the standard deviation of a box's, so one penalty suits both.
 _RELU_DEVIATION = 0.3
-# Linear columns stay on this slight evidence, in standard deviations, since they cost only time.
-_LIKELY_SCORE = 1.5
+# Linear columns stay if their test exceeds this z-score. It is low, since they cost only time.
+_MIN_LINEAR_Z_SCORE = 1.5
 
 
 class Effort(NamedTuple):
-    """The limits on the network's inputs, neurons and steps, and the rows of each step."""
+    """The limits on the network's inputs, neurons and training steps, and its mini-batch size."""
 
     min_inputs: int
     min_neurons: int
@@ -73,7 +75,7 @@ class Effort(NamedTuple):
 
 
 THOROUGH = Effort(min_inputs=256, min_neurons=64, max_steps=4000, batch_rows=256)
-# This is enough if further terms such as tiles follow, since they make up for a rough layer.
+# This is enough if the model gets further terms, since they make up for a rough layer.
 BRIEF = Effort(min_inputs=128, min_neurons=128, max_steps=1000, batch_rows=128)
 
 
@@ -111,14 +113,17 @@ def can_adapt(layer: Layer, sample: Block, classes: Classes | None) -> bool:
 class Shaper:
     """Learns neurons from a sample, and builds and tries layers of any mix and size from them.
 
-    It should be used on `one_core`, since BLAS rounds differently on several threads, and training
-    would amplify that.
+    It should be used within `one_core`, since BLAS rounds differently on several threads, and
+    training would amplify that.
 
     Parameters
     ----------
     random
         The random layer. The new ones share its standardisation and its linear columns, and have
-        no more neurons.
+        no more neurons than it has.
+    sample, classes
+        The rows to learn from, with the validation rows last, and their classes or ``None`` in
+        regression.
     """
 
     def __init__(
@@ -171,11 +176,11 @@ class Shaper:
         self._trained = _trained_neurons(network, self._U)
 
         products = products[np.ix_(kept, kept)] * np.outer(is_relevant, is_relevant)
-        variances, axes = np.linalg.eigh(products)
+        variances, eigenvectors = np.linalg.eigh(products)
         # The second term serves a network that is constant, and makes all directions alike.
         min_variance = _MIN_DIRECTION_VARIANCE * variances[-1] + np.finfo(np.float32).tiny
         # This is a square root of the covariance with which gradient ReLU neurons are drawn.
-        self._directions = np.sqrt(variances.clip(0) + min_variance)[:, None] * axes.T
+        self._directions = np.sqrt(variances.clip(0) + min_variance)[:, None] * eigenvectors.T
 
         # Trees are grown only as their boxes are needed. The boxes of the final layer may learn
         # from the validation rows too.
@@ -207,7 +212,7 @@ class Shaper:
         return self._build(DEFAULT_MIX, size, self._trial_boxes())
 
     def needs_linear_columns(self, size: int) -> bool:
-        """Return whether many weak inputs together may explain what so many neurons leave.
+        """Return whether many weak inputs together may explain what ``size`` neurons leave.
 
         A trial's residuals are compared with a sum of the inputs, each times its covariance with
         the targets of the training rows.
@@ -218,7 +223,7 @@ class Shaper:
         Y = self._rows.y[: self._n_training]
         sums = Z_validation @ (Z_training.T @ (Y - Y.mean(axis=0)))
         products = np.vecdot(sums - sums.mean(axis=0), residuals)
-        return bool(products.sum() > _LIKELY_SCORE * np.linalg.norm(products))
+        return bool(products.sum() > _MIN_LINEAR_Z_SCORE * np.linalg.norm(products))
 
     def _trial_boxes(self) -> Iterator[Box]:
         """Yield the boxes of the training rows, which all trials share, from the first on."""
@@ -257,7 +262,7 @@ def standardised_targets(block: Block, classes: Classes | None) -> Block:
     """Return the block with standardised targets or classes as -1 and 1, and weights up to 1.
 
     Both are rounded to float32, since their last digits depend on how the table was cut into
-    blocks. If the block has a ``working_target``, such as the target's logarithm under a log link,
+    blocks. If the block has a ``working_target``, such as the target without its offset,
     that takes the place of its target.
     """
     if classes is not None:

@@ -3,9 +3,11 @@
 Small regression trees are boosted on a sample of rows. Each split of a tree gives one box, which
 is the region of its smaller child. The box has a *face* for each threshold on the way to that
 child, and its neuron is a sigmoid of the distance to the nearest face. The trees' predictions are
-thrown away, since the ELM's linear read-out later fits all boxes together, on all rows.
+thrown away, since a linear model on the neurons' outputs later fits all boxes together, on all
+rows.
 
-U holds the sample's inputs, of shape (n_rows, n_inputs).
+U holds the sample's standardised inputs, of shape (n_rows, n_inputs), and the ``sample`` itself has
+their targets ``y`` and weights.
 """
 
 from collections.abc import Iterator
@@ -53,14 +55,16 @@ def boosted_boxes(U: Floats, sample: Block, rng: np.random.Generator) -> Iterato
     while True:
         rows = np.sort(rng.choice(n_rows, min(2 * n_rows // 3, _MAX_TREE_ROWS), replace=False))
         candidates = rng.permuted(inputs_per_node, axis=1)[:, : max(n_inputs // 2, 1)].copy()
-        # The tree is a table with a row per node. Growing it sorts ``rows`` by node.
+        # The tree is a table with a row per node. Growing it sorts ``rows`` so that a node has
+        # ``rows[START:STOP]``. LEFT is the node's left child, and INPUT is the input that it splits
+        # on.
         tree = grow(bins, rows, weights, residuals, candidates)
         if len(tree) == 1:
             return
 
         node_rows = [rows[start:stop] for start, stop in tree[:, [START, STOP]]]
         node_faces: dict[int, Faces] = {0: {}}
-        node_masks = {0: np.ones(n_rows, bool)}  # These also cover the rows that it did not see.
+        node_masks = {0: np.ones(n_rows, bool)}  # These also cover rows that the tree did not see.
         for node, (left, split_input) in enumerate(tree[:, [LEFT, INPUT]]):
             if not left:  # A leaf has no children, and predicts its rows' mean residual.
                 inside = node_rows[node]

@@ -27,13 +27,14 @@ from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS
 
 _N_BINS = 8
 _EDGES = ndtri(np.arange(_N_BINS) / _N_BINS)  # These lower edges give a normal input equal bins.
-_SURE_SCORE = 4.0  # standard deviations; noise gets there for about one input in 500
+# An input passes the screening above this z-score, as about one in 500 inputs of pure noise does.
+_SURE_SCORE = 4.0
 
 GROUP_LASSO = 2e-3  # This penalty on the length of each input's weights silences irrelevant inputs.
 OUTPUT_RIDGE = 6e-4  # Without this penalty, the output weights would grow to escape the lasso.
 _LASSO_SMOOTHING = 1e-6  # This is added to a length that may be zero, before dividing by it.
 
-# The learning rate rises linearly for some steps, and falls linearly to a share of its peak.
+# The learning rate rises linearly during a warm-up, and falls linearly to a share of its peak.
 _PEAK_LEARNING_RATE = 0.01
 _WARM_UP_STEPS = 50
 _FINAL_RATE_SHARE = 0.01
@@ -45,19 +46,19 @@ _ADAM_SQUARE_RATE = 0.01
 _STEPS_PER_VALIDATION = 50
 
 # Arithmetic on denormal numbers is slow, and these limits keep them from arising.
-_MIN_LOG_ODDS = -30  # of a class against the likeliest one
-_MIN_MAGNITUDE = 1e-15
+_MIN_LOG_ODDS = -30  # These are the log odds of a class against the likeliest one.
+_MIN_MAGNITUDE = 1e-15  # Smaller parameters and moving averages are set to zero.
 
 
 def screened_inputs(Z: Matrix, Y: Floats, is_usable: Bools, min_inputs: int) -> Ints:
-    """Return the usable inputs, or of many those on which the targets depend most surely.
+    """Return the positions of the usable inputs, or if they are many, of the best by the screening.
 
     At least ``min_inputs`` stay, since two may decide a class together though neither does alone.
     """
     inputs = np.flatnonzero(is_usable)
     if len(inputs) <= min_inputs:
         return inputs
-    if sp.issparse(Z):  # Its inputs are mostly zero or one, and a covariance tells all about those.
+    if sp.issparse(Z):  # Sparse inputs are mostly zero or one, so a covariance is test enough.
         covariances = dense(Z.T @ (Y - Y.mean(axis=0, dtype=float)))[inputs]
         scores, n_kept = np.linalg.norm(covariances, axis=1), MAX_DENSE_INPUTS
     else:

@@ -1,4 +1,7 @@
-"""Random neurons: binary and ternary weights, and batch intrinsic plasticity (paper 1).
+"""Random neurons: binary and ternary weights, and batch intrinsic plasticity.
+
+Sections here are those of paper 1, van Heeswijk and Miche (2015). Binary weights are 0 or 1, and
+ternary weights are -1, 0 or 1, before they are normalised.
 
 A neuron computes ``activation(slope * (weights @ z) + bias)`` for a row z of standardised inputs.
 It is made in two steps, neither of which looks at the targets.
@@ -34,8 +37,9 @@ _MIN_VARIANCE = 1e-12  # Values that vary less than this are taken to be constan
 _MAX_BIP_BINS = 250
 _BIP_MARGIN = 1e-3  # Exponential targets can exceed 1, so they are kept this far inside (0, 1).
 _FOURIER_FREQUENCIES = 0.3, 3  # This range is in radians per standard deviation of a projection.
-# A neuron bends at one sampled row, moved by up to this share of the way towards another. Neurons
-# on an input with few distinct values would otherwise be copies of each other.
+# A neuron's bend, where its activation's argument is zero, lies at one sampled row, moved by up to
+# this share of the way towards another. Neurons on an input with few distinct values would
+# otherwise be copies of each other.
 _MAX_BEND_SHIFT = 0.2
 
 
@@ -50,7 +54,9 @@ def draw_neurons(
 ) -> Neurons:
     """Return random neurons that suit the sample Z, with weights only on the usable inputs.
 
-    If no input is usable, the neurons read all of them. ``scale`` is as in `scale_neurons`.
+    Z has shape (n_rows, n_inputs), and the mask ``is_usable`` has shape (n_inputs,). If no input is
+    usable, the neurons read all of them. ``scheme`` is as in `draw_weights`, and ``scale`` as in
+    `scale_neurons`.
     """
     if activation == "rbf":
         return _radial_basis_functions(Z, n_neurons, scale, rng)
@@ -65,7 +71,8 @@ def draw_neurons(
 def draw_weights(scheme: str, n_neurons: int, n_inputs: int, rng: np.random.Generator) -> Matrix:
     """Return weights of shape (n_neurons, n_inputs), with rows of unit length.
 
-    Binary and ternary weights are a sparse array.
+    The ``scheme`` is "binary", "ternary" or `THREE_INPUT_TERNARY`, which give a sparse array, or
+    "gaussian" or "uniform".
     """
     if scheme in _SIGNS:
         return binary_ternary_weights(_SIGNS[scheme], n_neurons, n_inputs, rng)
@@ -101,7 +108,7 @@ def binary_ternary_weights(
 def _distinct_weights(
     signs: tuple[float, ...], n_nonzero: int, n_wanted: int, n_inputs: int, rng: np.random.Generator
 ) -> Matrix:
-    """Return up to ``n_wanted`` distinct unit vectors with so many non-zeros, in random order."""
+    """Return up to ``n_wanted`` distinct unit vectors with ``n_nonzero`` non-zeros, shuffled."""
     # Until the end, a vector is a pair of tuples: its inputs, and their signs.
     n_possible = comb(n_inputs, n_nonzero) * len(signs) ** n_nonzero
     if n_possible <= 2 * n_wanted:
