@@ -7,8 +7,8 @@ all dense columns.
 
 With fewer rows than columns of H, ridge works from the rows (a `RowSummary`). A model file must
 hold no training row, and their Gram matrix could be thousands of times as large. So the file
-gets as many synthetic rows with the same weight, means and cross-products. They serve updates and
-merges alike, and reveal no more than the Gram matrix would.
+gets the same number of synthetic rows, with the same total weight, means and cross-products. They
+serve updates and merges as the real rows would, and reveal no more than the Gram matrix would.
 """
 
 import warnings
@@ -20,7 +20,8 @@ from daskelm._math.arrays import Floats, Stacked, dense
 from daskelm._terms.dense.ridge.hth_tsqr import RowSummary, Summary
 from daskelm._terms.dense.ridge.spectrum import decompose
 
-_MAX_FILLED_ENTRIES = 2**24  # Mixing rows fills their sparse columns; so many take 200 MB.
+# Mixing rows fills in every sparse column that any of them uses. This many entries take 200 MB.
+_MAX_FILLED_ENTRIES = 2**24
 
 
 def without_rows(summary: Summary | None) -> Summary | None:
@@ -36,8 +37,9 @@ def without_rows(summary: Summary | None) -> Summary | None:
             stacklevel=2,
         )
         return None
-    # The rows are projected on their principal components, which forgets which row was which. Those
-    # are spread over new rows along cosines, which are orthogonal to each other and to a constant.
+    # The rows are projected on their principal components, which forgets which row was which. The
+    # components are spread over new rows along cosines, which are orthogonal to each other and to a
+    # constant. ``basis`` holds the left singular vectors of the centred H, one per column.
     shares = summary.weights / summary.total_weight
     cosines = np.cos(np.pi / n_rows * np.outer(np.arange(n_rows) + 0.5, np.arange(1, n_rows)))
     mixing = cosines @ decompose(summary).basis.T * np.sqrt(2 * shares)

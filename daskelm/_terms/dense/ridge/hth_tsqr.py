@@ -2,8 +2,8 @@
 
 H is the hidden layer's output, with a row per row of data, and Y holds the targets. Least squares
 needs only HᵀH and HᵀY (equation 6 of van Heeswijk and Miche, 2015), whose size does not depend on
-the number of rows. So each block of rows is summarised on its own, and the summaries are then
-combined with ``+``.
+the number of rows. So each `Block` of rows (a Dask task's X, y and weights) is summarised on its
+own, and the summaries are then combined with ``+``.
 
 There are three forms of summary. Each describes ``[H Y]``, the two matrices side by side. The first
 two do so about its weighted mean, so that a large offset costs no digits.
@@ -31,7 +31,7 @@ from daskelm._terms.dense.hidden_layer import Layer
 # From this width of H on, a square matrix (200 MB) is not made where the rows themselves might do.
 MAX_SQUARE_WIDTH = 5000
 # Each batch of rows costs a sweep over the summary so far. To make that worthwhile, a batch is at
-# least so many times as large as the summary, even if that is more memory than is configured.
+# least this many times as large as the summary, even if that exceeds the block's ``batch_bytes``.
 _MIN_GRAM_BATCH_RATIO = 2
 _MIN_QR_BATCH_RATIO = 8
 _ROUGH_MEAN_ROWS = 64
@@ -239,7 +239,7 @@ Summary: TypeAlias = Gram | TSQRFactor | RowSummary
 
 
 def _rough_mean(block: Block, layer: Layer) -> Floats:
-    """Return the mean of ``[H Y]`` over a few rows. Products about it lose no digits to offsets."""
+    """Return the mean of ``[H Y]`` over a few rows. Centring on it keeps the products' digits."""
     some_rows = block[:: max(len(block) // _ROUGH_MEAN_ROWS, 1)]
     # The mean is rounded to the layer's dtype, so that what is subtracted is what is added back.
     mean = layer(some_rows.X).toarray().mean(axis=0, dtype=float).astype(layer.dtype)

@@ -1,15 +1,19 @@
 """PRESS: the exact leave-one-out error of many ridge models, in one pass over the rows.
 
-For a linear model, the error on a row that was left out of training is ``residual / (1 -
-leverage)``, where both come from the fit to all rows (paper 1, equation 5). The leverage is the
-row's entry on the diagonal of the hat matrix. Algorithm 3 of that paper shares one decomposition
-among all penalties, and so does this file. (Its step 7 divides by the leverage, which is a slip.)
-The papers are listed in docs/papers.md.
+PRESS is the predicted residual sum of squares. For a linear model, the error on a row that was left
+out of training is ``residual / (1 - leverage)``, where both come from the fit to all rows (equation
+5 of paper 1, van Heeswijk and Miche, 2015). The leverage is the row's entry on the diagonal of the
+hat matrix. Algorithm 3 of that paper shares one decomposition among all penalties, and so does this
+file. (Its step 7 divides by the leverage, which is a slip.)
 
 H is the hidden layer's output and Y holds the targets. Most of the pass is spent on projecting H
 on the eigenvectors of HᵀH, which only the leverages need. Where rows are many, leverages are small
 and need few digits. The projection then runs in float32, or in 16-bit integers, and is redone in
 float64 for the few rows in which the rounding would show. Residuals keep the layer's precision.
+
+A `Spectrum` is the eigendecomposition of H's covariance, with the eigenvalues ``values`` and the
+eigenvectors ``basis``. For the penalty alpha, an eigenvector's *filter* is ``1 / (value + alpha)``,
+and its *gain* is ``sqrt(value)`` times that. A *candidate* is one of the models that are compared.
 """
 
 from dataclasses import dataclass
@@ -32,9 +36,10 @@ from daskelm._terms.dense.hidden_layer import Layer
 from daskelm._terms.dense.ridge.spectrum import Spectrum
 from daskelm._terms.dense.validation import INTERPOLATES
 
-# The automatic grid of alphas reaches this factor beyond the eigenvalues at both ends, but stays
-# this factor above their rounding error, the `noise`. It is fine within so many steps below and
-# above the best alpha by generalised cross-validation (GCV), and elsewhere keeps one step in a few.
+# The automatic grid of alphas reaches the factor `_GRID_MARGIN` beyond the eigenvalues at both
+# ends, but stays well above their rounding error, the spectrum's ``noise``. It has every step in a
+# range around the best alpha by generalised cross-validation (GCV), and elsewhere one in
+# `_COARSE_STRIDE`.
 _GRID_MARGIN = 1e3
 _MIN_ALPHA_OVER_NOISE = 30
 _STEPS_PER_DECADE = 8
@@ -44,11 +49,11 @@ _COARSE_STRIDE = 3
 # Projections are in float32 if that adds no more than this to the mean leverage, and rows are many.
 _MAX_FLOAT32_BIAS = 1e-7
 _MIN_FLOAT32_ROWS_PER_COLUMN = 20
-# Leverages count as ``1 - leverage``, so higher ones than this are found again in float64.
+# Dividing by ``1 - leverage`` magnifies rounding, so higher leverages are found again in float64.
 _MAX_FLOAT32_LEVERAGE = 0.2
 _MAX_FLOAT32_FILTER = 1e30  # Larger ones could overflow.
-# These limit the harm of 16-bit integers: what they add to the mean leverage, before that is
-# subtracted again; the error in a typical row's leverage, which averages out; and the variance
+# These limit the harm of 16-bit integers: what they add to the mean leverage, before the kernel
+# corrects for it; the error in a typical row's leverage, which averages out; and the variance
 # that they add along any one direction, as a share of its eigenvalue plus alpha.
 _MAX_INT16_BIAS = 5e-7
 _MAX_INT16_ROW_ERROR = 5e-6
@@ -59,7 +64,7 @@ _MIN_INT16_WIDTH = 256  # With fewer columns, rounding H takes longer than it sa
 _MAX_INT16_LEVERAGE = 0.05
 _MAX_INT16_ERROR_SHARE = 1e-3
 _MIN_BATCH_ROWS = 720  # With fewer, fetching the basis from memory takes longer than using it.
-# This limits candidates times outputs. So many residuals per row take about as much room as H.
+# This limits candidates times outputs. As many residuals per row take about as much room as H.
 _MAX_SOLUTIONS = 1024
 
 
@@ -129,7 +134,7 @@ class RidgeCandidates:
 
     @classmethod
     def of_prefixes(cls, spectrum: Spectrum, alpha: float, widths: Ints) -> "RidgeCandidates":
-        """Return the models with one penalty that use only the first ``widths`` columns of H.
+        """Return a model for each of the ``widths``, which uses that many leading columns of H.
 
         These are the models of different sizes in algorithm 2 of paper 1. The leading part of a
         triangular factor R of the penalised HᵀH is the factor of the leading columns alone. So the
@@ -162,11 +167,11 @@ class RidgeCandidates:
 
         # Take one candidate at a time, and only in the subspace of Y where predictions can lie.
         H, Y = np.hsplit(HY.astype(float), [len(self.basis)])
-        axes, triangle = self._prediction_subspace
-        projected_H, projected_Y = H @ self.basis, Y @ axes
+        subspace, triangle = self._prediction_subspace
+        projected_H, projected_Y = H @ self.basis, Y @ subspace
         inside = ((projected_H * gains) @ triangle.T - projected_Y for gains in self.gains.T)
         squares = np.array([np.vecdot(residuals, residuals) for residuals in inside])
-        if axes.shape[1] < n_outputs:  # What lies outside is an error of every candidate.
+        if subspace.shape[1] < n_outputs:  # What lies outside is an error of every candidate.
             squares += (np.vecdot(Y, Y) - np.vecdot(projected_Y, projected_Y)).clip(0)
         return np.sqrt(squares)[:, None]
 
@@ -263,7 +268,11 @@ def press(block: Block, layer: Layer, candidates: RidgeCandidates) -> Floats:
 def _needs_float64(
     distances: Floats, residuals: Floats, shares: Floats, candidates: RidgeCandidates
 ) -> Bools:
-    """Return the rows for which the rounding of these distances would show in the total error."""
+    """Return the rows for which the rounding of these distances would show in the total error.
+
+    ``shares`` has each row's share of the total weight. The other arrays are shaped as
+    `RidgeCandidates` returns them.
+    """
     leverages = shares * (1 + distances.max(axis=0))
     if candidates.rough_errors is None:
         return leverages > _MAX_FLOAT32_LEVERAGE

@@ -1,13 +1,16 @@
-"""The ridge solver (paper 1's TR-ELM), and the pass over the rows that it starts with.
+"""The ridge solver, and the pass over the rows that it starts with.
 
-The read-out is the linear map from H, the hidden layer's output, to the targets. With squared loss
-it can be solved from a summary of the rows, which one pass makes. A summary has one of three forms:
-"gram" (HᵀH), "qr" (the factor of a tall-skinny QR, TSQR) or "rows" (H itself, for few rows).
-`SummarySolver` chooses the form and runs that pass, for the elastic net as well as for `Ridge`.
+This is the Tikhonov-regularised Extreme Learning Machine (TR-ELM) of paper 1, van Heeswijk and
+Miche (2015). The read-out is the linear map from H, the hidden layer's output, to the targets. With
+squared loss it can be solved from a summary of the rows, which one pass makes. A summary has one of
+three forms: "gram" (HᵀH), "qr" (the factor of a tall-skinny QR, TSQR) or "rows" (H itself, for few
+rows). `SummarySolver` chooses the form and runs that pass, for the elastic net as well as for
+`Ridge`.
 
-`Ridge` then chooses its penalty alpha by leave-one-out error (PRESS), which takes one more pass, by
-generalised cross-validation (GCV), or on validation rows. For the last, a splitter divides the rows
-into segments, such as folds. Each of its splits trains on some segments and validates on others.
+`Ridge` then finds the eigendecomposition of H's covariance, its *spectrum*, and chooses the penalty
+alpha by leave-one-out error (PRESS), which takes one more pass, by generalised cross-validation
+(GCV), or on validation rows. For the last, a splitter divides the rows into segments, such as
+folds. Each of its splits trains on some segments and validates on others.
 """
 
 from abc import abstractmethod
@@ -53,25 +56,28 @@ from daskelm._terms.dense.ridge.spectrum import (
 
 _FORMS: dict[str, type[Summary]] = {"gram": Gram, "qr": TSQRFactor, "rows": RowSummary}
 
-# Memory is estimated in multiples of a summary's size. A task needs so many for a summary in the
+# Memory is estimated in multiples of a summary's size. A task needs this many for a summary in the
 # making and its batch of rows.
 _TASK_COPIES = {"gram": 5, "qr": 19}
-# The client needs so many to scale and decompose one, with LAPACK's workspace and the candidates,
-# and a few more for each further segment.
+# The client needs `_SOLVE_COPIES` to scale and decompose a summary, with LAPACK's workspace and the
+# candidates, and a few more for each further segment.
 _SOLVE_COPIES = 7
 _COPIES_PER_SEGMENT = 3
-# Work is estimated in multiples of that for HᵀH. PRESS has twice the operations, but in float32,
-# and the residuals on top.
+# Work is estimated in multiples of the work of forming HᵀH. The leverages of PRESS take twice the
+# operations, but in float32, and its residuals are counted apart.
 _SUMMARY_WORK = {"gram": 1, "qr": 4, "rows": 0}
 _PRESS_WORK = 1.2
 _USUAL_N_ALPHAS = 60  # in the automatic grid
 
-# A solution from HᵀH has four good digits if alpha is this far above that matrix's rounding.
+# A solution from HᵀH has four good digits if alpha is this many times the rounding error of the
+# eigenvalues (`Spectrum.noise`). Such an alpha is *safe*.
 _MIN_SAFE_ALPHA_OVER_NOISE = 1e4
 # Starting again with TSQR takes two more passes. They are worthwhile if the best safe alpha's
 # validation error is this many times that of the best of all.
 _MIN_LOSS_RATIO_FOR_QR = 1.01
-_MIN_ALPHA_PER_NOISE_SHARE = 0.03  # Forecasts are about 1% worse with a tenth of it.
+# Where weak penalties are avoided, alpha is at least this times the share of the targets' variance
+# that is noise. Forecasts are about 1% worse with a tenth of this factor.
+_MIN_ALPHA_PER_NOISE_SHARE = 0.03
 
 
 def form_of(summary: Summary) -> str:
@@ -127,7 +133,7 @@ class SummarySolver(Solver):
             summary_bytes = task_bytes = size.row_bytes
         else:
             summary_bytes = FLOAT_BYTES * (size.width + 1 + size.n_outputs) ** 2
-            # A task that adds summaries holds its operands, which number the fan-in, and their sum.
+            # A task that adds summaries holds the results of "fan-in" tasks, and their sum.
             n_held = (setting("fan-in") + 1) * n_segments
             task_bytes = summary_bytes * (_TASK_COPIES[form] + n_held - 1)
         client_copies = _SOLVE_COPIES + _COPIES_PER_SEGMENT * (n_segments - 1)
@@ -239,7 +245,7 @@ class Ridge(SummarySolver):
     def _choose_width(
         self, rows: Rows, layer: Layer, summary: Summary, spectrum: Spectrum, step: int
     ) -> Readout:
-        """Return the read-out of as many neurons, in steps, as give the least leave-one-out error.
+        """Return the read-out of the first neurons, in the multiple of ``step`` with least PRESS.
 
         This is algorithm 2 of paper 1. The columns of H that are the inputs themselves always stay.
         """
@@ -266,9 +272,10 @@ class Ridge(SummarySolver):
 def candidate_alphas(spectrum: Spectrum, options: ReadoutOptions) -> Floats:
     """Return the alphas to choose among: the user's, or else a grid that suits the spectrum.
 
-    If rows share their time or their group, a few dozen of those may decide many weights.
-    Validation on a few more cannot rule out huge weights that cancel there, and fail at the next.
-    So the grid then has a floor, which is lower for targets with less noise.
+    If rows share their time or their group, a few dozen times or groups may decide many weights.
+    Validation on a few more of them cannot rule out huge weights that cancel on all of these, and
+    fail at the next time or group. So with ``avoids_weak_penalties`` the grid has a floor, which is
+    lower for targets with less noise.
     """
     if options.alphas is not None:
         return options.alphas

@@ -1,8 +1,8 @@
 """Ridge regression from a summary of the rows, for every penalty at once or for a single one.
 
 H is the hidden layer's output and Y holds the targets; a summary holds HᵀH and HᵀY in some form.
-The penalty alpha is added to the covariance of H, so the paper's lambda is alpha times the total
-weight of the rows. The intercept is not penalised.
+The penalty alpha is added to the covariance of H, so the lambda of paper 1 (van Heeswijk and Miche,
+2015) is alpha times the total weight of the rows. The intercept is not penalised.
 
 One eigendecomposition, a `Spectrum`, gives the solution and the leverages for any alpha at little
 cost (paper 1, section 2.4). A row's leverage is its entry on the diagonal of the hat matrix
@@ -31,7 +31,7 @@ _EPS = float(np.finfo(float).eps)
 
 @dataclass(frozen=True)
 class Spectrum:
-    """The eigendecomposition of the covariance of H, with the targets in the same axes.
+    """The eigendecomposition of the covariance of H, with the targets projected to match.
 
     Centre H and Y, scale each row by the root of its share of the weight, and let
     ``U @ diag(sqrt(values)) @ V.T`` be the SVD of that H. Then ``basis`` is V, and ``targets`` is
@@ -78,12 +78,12 @@ class Spectrum:
         return gcv_error(error, 1 + fitted_shares.sum(axis=0), self.n_rows)
 
     def leverage(self, H: Stacked, weights: Floats, alpha: float) -> Floats:
-        """Return the leverage of each of these rows of H, which are not centred."""
+        """Return the leverages of these uncentred rows of H, given their sample weights."""
         distances = self._squared_distances(H.centred(self.mean), alpha)
         return weights / self.total_weight * (1 + distances)
 
     def _to_columns(self, coef: Floats) -> Floats:
-        """Return ``V @ coef``, which turns coefficients of the axes into those of H's columns."""
+        """Return ``V @ coef``, which turns weights on the eigenvectors into weights on H."""
         return self.basis @ coef
 
     def _squared_distances(self, H: Stacked, alpha: float) -> Floats:
@@ -146,7 +146,10 @@ def gcv_error(training_error: Floats, degrees_of_freedom: Floats, n_rows: int) -
 
 
 def decompose(summary: Summary) -> Spectrum:
-    """Return the spectrum of a summary of any form."""
+    """Return the spectrum of a summary: of HᵀH, of the R of H's QR decomposition, or of H itself.
+
+    Each form describes the targets too, as further columns after the ``width`` columns of H.
+    """
     match summary:
         case Gram():
             return _decompose_gram(summary)
