@@ -1,7 +1,7 @@
 """The Extreme Learning Machine (ELM): a fixed hidden layer, and a linear read-out of its output H.
 
-This is the dense term of a model, so called because all its weights act on every row. It
-implements two papers:
+A model's score is a sum of parts, its *terms*. This is the dense term, so called because all its
+weights act on every row. It implements two papers:
 
 1. van Heeswijk and Miche, "Binary/ternary extreme learning machines", 2015.
 2. Guo, "Extreme Learning Machine with Elastic Net Regularization".
@@ -18,5 +18,6 @@ The elastic net with squared loss              2, section 3        `readout.elas
 Accelerated proximal gradient (APG), on Dask   2, section 3        `readout.newton_apg`
 =============================================  ==================  =========================
 
-`stage` fits the term from these parts, and `term` is the fitted result.
+PRESS is the predicted residual sum of squares, which a linear model has in closed form. The module
+`stage` fits the term from these parts, and `term` holds the fitted result.
 """

@@ -9,7 +9,8 @@ No numerical integration is needed. A neuron's output is a function of its *pre-
 over its inputs, and along the path all terms of that sum change in proportion. So each input gets
 the change of its term, times the activation function's mean slope. A box neuron has several sums,
 called its faces, and applies its activation to the smallest. Each face then counts for the part of
-the path on which it is the smallest. The squares in a radial basis neuron's sum count as terms too.
+the path on which it is the smallest. A radial basis neuron's sum also has the terms
+``-decay * u**2``, one for each input u.
 """
 
 import numpy as np
@@ -29,7 +30,8 @@ def integrated_gradients(
     """Return each column's contribution to the scores, of shape (n_rows, n_outputs, n_columns).
 
     ``X_in_range`` is X with values outside the training range replaced by values inside it, and
-    ``reference`` is one row.
+    ``reference`` is one row of X. The ``scorer`` holds the layer and the weights on its outputs,
+    which may begin with Z itself (its *linear* columns).
     """
     layer = scorer.layer
     inputs = layer.inputs
@@ -59,7 +61,7 @@ def integrated_gradients(
 def _mean_slopes(group: Neurons, U: Floats, U_reference: Floats) -> Floats:
     """Return the mean slope of each neuron's output in each face's pre-activation along the path.
 
-    The result has shape (n_faces * n_neurons, n_rows).
+    The result has shape (n_faces * n_neurons, n_rows). A neuron that is no box has one face.
     """
     shape = group.faces, len(group), -1
     initial = (dense(group.weights @ U_reference.T) + group.bias[:, None]).reshape(shape)
@@ -79,15 +81,15 @@ def _intervals_of_least_face(initial: Floats, change: Floats) -> tuple[Floats, F
     A face's pre-activation is ``initial + t * change``, where t runs from 0 to 1 along the path.
     Both results have the shape of ``change``, (n_faces, n_neurons, n_rows).
     """
-    # These compare each face, on their second axis, with every other face, on their first.
+    # These two arrays compare each face, along axis 1, with every other face, along axis 0.
     gaps = initial[:, None] - initial
-    gains = change - change[:, None] + 0.0  # Adding zero removes -0.0.
+    slope_gaps = change - change[:, None] + 0.0  # Adding zero removes -0.0.
     # Parallel faces cross at an infinity. A face crosses itself at NaN, which is skipped below.
     with np.errstate(all="ignore"):
-        crossings = gaps / gains
+        crossings = gaps / slope_gaps
     # The face that rises faster is the lesser one until the crossing, and the other after it.
-    starts = np.fmax.reduce(crossings, where=gains < 0, initial=0).clip(max=1)
-    ends = np.fmin.reduce(crossings, where=gains >= 0, initial=1)
+    starts = np.fmax.reduce(crossings, where=slope_gaps < 0, initial=0).clip(max=1)
+    ends = np.fmin.reduce(crossings, where=slope_gaps >= 0, initial=1)
     return starts, np.maximum(ends, starts)
 
 

@@ -1,6 +1,8 @@
-"""The fitted hidden layer of an ELM, which turns rows into its output matrix H.
+"""The fitted hidden layer of an Extreme Learning Machine, which turns rows into a matrix H.
 
-H has a row for each row of data and a column for each neuron (paper 1, section 2.2, equation 4).
+Sections and equations here are those of paper 1, van Heeswijk and Miche (2015).
+
+H has a row for each row of data and a column for each neuron (section 2.2, equation 4).
 Before those columns it may have *linear* ones, which are the inputs themselves (section 3.4). The
 steps from a table to H are::
 
@@ -38,7 +40,7 @@ from daskelm._math.arrays import (
 )
 from daskelm._terms.dense.neurons import Neurons, Warp
 
-# A batch for prediction stays in the CPU's cache. Its products would gain nothing from more rows.
+# A batch of this size stays in the CPU's cache, and prediction would gain nothing from more rows.
 BATCH_BYTES = 2**21
 BATCH_ROWS = 1024  # This suits work on H whose speed and memory are not critical.
 _MIN_BATCH_ROWS = 16
@@ -47,7 +49,8 @@ _MIN_BATCH_ROWS = 16
 class Batch(NamedTuple):
     """H for a slice of ``rows``.
 
-    ``padded`` shares its memory with H's dense columns, and has the caller's spare columns as well.
+    ``padded`` is H's dense columns, in the same memory, with any uninitialised columns before and
+    after them that the caller of `Layer.batches` asked for as ``spare``.
     """
 
     rows: slice
@@ -158,7 +161,7 @@ class Layer:
             yield Batch(rows, Stacked.of(columns.T, sp.csr_array(Z) if sparse else None), padded.T)
 
     def batch_rows(self, X: Matrix, n_bytes: int) -> int:
-        """Return how many rows, with their inputs, take ``n_bytes`` in ``batches(sparse=True)``."""
+        """Return how many rows of H and Z fit into ``n_bytes`` in ``batches(sparse=True)``."""
         stays_sparse = self.inputs.keeps_sparse and sp.issparse(X)
         n_values = self.n_neurons + 1 + (0 if stays_sparse else self.inputs.width)
         return max(n_bytes // (FLOAT_BYTES * n_values), _MIN_BATCH_ROWS)
@@ -193,16 +196,20 @@ class Layer:
         of_linear, of_neurons = np.split(np.abs(coef).sum(axis=0), [self.n_linear])
         per_input = of_linear if self.linear else np.zeros(self.inputs.width)
         for group, output_weights in self.by_group(of_neurons):
+            # A neuron may have several rows of input weights, its faces, which share its output
+            # weight.
             per_face = np.tile(output_weights, group.faces)
             if unit_length:
                 lengths = np.sqrt(squared_norms(group.weights))
                 per_face /= np.where(lengths, lengths, 1) * group.faces
             per_input[self.neuron_inputs] += per_face @ abs(group.weights)
+        # An input's gain is its scale factor, and its source is the column of X that it comes from.
         is_used = self.inputs.gain > 0
         return np.bincount(self.inputs.layout.sources, per_input * is_used)
 
     @cached_property
     def _compiled_neurons(self) -> list[Neurons]:
+        """The groups with their weights in H's dtype, and sparse or dense as is quicker."""
         return [group.compiled(self.dtype) for group in self.neurons]
 
 
@@ -210,9 +217,9 @@ class Layer:
 class Features:
     """A hidden layer, with what a model remembers of how it was built.
 
-    ``description`` names its neurons for the model's summary, as in "ternary sigmoid". If the layer
-    was shaped to the targets of some rows, ``shaping_rows`` recognises them. Their errors would be
-    too small, so they must not serve as validation rows.
+    ``description`` names its neurons for the model's summary, as in "ternary sigmoid". If the
+    neurons were adapted to the targets of some rows, ``shaping_rows`` has those rows' hashes. Their
+    errors would be too small, so they must not serve as validation rows.
     """
 
     layer: Layer

@@ -1,8 +1,9 @@
 """The neurons of a hidden layer, and the warp that their inputs may first go through.
 
-A neuron computes ``activation(weights @ u + bias)`` (paper 1, equation 1). Here u is a row of
-standardised inputs, or such a row after a `Warp` has shortened the inputs' heavy tails. `Neurons`
-holds a group of neurons of one kind, and computes their outputs.
+A neuron computes ``activation(weights @ u + bias)`` (van Heeswijk and Miche, 2015, equation 1).
+Here u is a row of standardised inputs, or such a row after a `Warp` has shortened the inputs' heavy
+tails. `Neurons` holds a group of neurons with one activation, and computes their outputs. A
+*kernel* is a loop that numba has compiled.
 """
 
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense, squared_nor
 from daskelm._math.kernels.columns import warp
 from daskelm._math.kernels.neurons import ACTIVATIONS, activate, sparse_neurons
 
-# A layer that is shaped to the target gives its neurons dense weights on at most so many inputs.
+# Neurons that are learned from the targets have dense weights on at most this many inputs.
 MAX_DENSE_INPUTS = 1024
 
 _MIN_HEAVY_KURTOSIS = 6.1  # This is just over twice that of a normal distribution.
@@ -29,7 +30,8 @@ _LINEAR_GAIN = 1e-6  # This keeps an input so near zero that asinh leaves its sh
 
 # The kernel for sparse weights takes this many times as long per weight as a dense product does.
 _SPARSE_WEIGHT_COST = 6
-_MAX_WEIGHTS_ALWAYS_SPARSE = 4  # With so few per neuron, that kernel is used whatever the density.
+# With at most this many weights per neuron, that kernel is used whatever their density.
+_MAX_WEIGHTS_ALWAYS_SPARSE = 4
 
 
 def has_heavy_tails(Z: Floats) -> Bools:
@@ -44,7 +46,7 @@ class Warp:
 
     It is nearly linear between an input's quartiles and logarithmic far outside them, and its
     result is standardised. ``inputs`` lists the positions of the inputs that it reads, and the
-    other arrays have an entry for each of those.
+    other arrays have an entry for each of those inputs.
     """
 
     inputs: Ints
@@ -57,7 +59,8 @@ class Warp:
     def fit(cls, Z: Matrix, inputs: Ints, is_warped: Bools | bool = True) -> "Warp":
         """Return the warp of these ``inputs``, fitted to a sample Z of standardised rows.
 
-        Those for which ``is_warped`` is false are only standardised again.
+        ``is_warped`` has a flag for each input, or one for all. An input whose flag is false is
+        only standardised again.
         """
         values = dense(Z[:, inputs])
         lower, median, upper = np.quantile(values, [0.25, 0.5, 0.75], axis=0)
@@ -102,7 +105,7 @@ class Neurons:
         How many hyperplanes each neuron has. With several, the neuron activates the least of their
         values, so that a sigmoid is near 1 only inside the box that has them as its faces. The
         arrays hold the first face of every neuron, then the second of every neuron, and so on.
-        Only the kernel `sparse_neurons` computes several faces, so those need dense inputs.
+        Only the kernel `sparse_neurons` computes several faces, and it needs dense inputs.
     """
 
     activation: str

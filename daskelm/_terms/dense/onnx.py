@@ -2,7 +2,9 @@
 
 Each function here repeats a step of `Scorer` on a `Value`, which is a tensor of the graph with
 NumPy's arithmetic. X holds the table's columns as numbers, Z the standardised inputs, and U what
-the neurons read: Z, or a warped copy of it.
+the neurons read: Z, or a *warped* copy whose tails asinh has shortened. In X, a category is the
+index of its level, and a missing value is NaN. A column may also give *derived* inputs, such as
+one-hot indicators.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,7 +22,7 @@ from daskelm._math.onnx_graph import Value, concatenate
 from daskelm._terms.dense.hidden_layer import Scorer
 from daskelm._terms.dense.neurons import Neurons, Warp
 
-# Cosines are written as shifted sines, since onnxruntime has had Sin in float64 for far longer.
+# Cosines are written as shifted sines, since onnxruntime had Sin in float64 long before Cos.
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "sigmoid": lambda z: z.apply("Sigmoid"),
     "tanh": lambda z: z.apply("Tanh"),
@@ -41,7 +43,7 @@ def dense_scores(X: Value, X_in_range: Value, scorer: Scorer) -> Value:
     Z = _standardised(X, X_in_range, layer.inputs)
     U = Z if layer.warp is None else _warped(Z, layer.warp)
     hidden_columns = [_neuron_outputs(U, group) for group in layer.neurons]
-    if layer.linear:
+    if layer.linear:  # The read-out also has weights on the inputs themselves.
         hidden_columns.insert(0, Z)
     if not hidden_columns:  # An L1 term has removed every neuron, but each row needs its score.
         return Z @ np.zeros((layer.inputs.width, len(scorer.intercept))) + scorer.intercept
@@ -63,9 +65,14 @@ def _standardised(X: Value, X_in_range: Value, inputs: Inputs) -> Value:
 
 
 def _derived_inputs(column: Value, encoder: Encoder) -> Iterator[Value]:
-    """Yield a column's one-hot indicators, or those of gaps and breaks, and a calendar's waves."""
+    """Yield the derived inputs of one column, which has shape (n_rows, 1).
+
+    A category has one-hot indicators. Another column may have an indicator of missing values
+    (gaps), and one of the rows from each *break* on, which is a time at which the inputs' effect
+    changed. A time may also have the sines and cosines of calendar cycles.
+    """
     if isinstance(encoder, Category):
-        # All but the common categories get one code, which follows the codes of those.
+        # The common levels have the first indices. Rare and unseen levels share the next one.
         other = float(encoder.n_common)
         codes = ((column > UNSEEN) & (column < other)).choose(column, other).astype(np.int64)
         yield codes.apply("Equal", np.arange(encoder.width)).astype(float)
@@ -102,7 +109,7 @@ def _neuron_outputs(U: Value, neurons: Neurons) -> Value:
 
 
 def _times_weights(U: Value, weights: Matrix) -> Value:
-    """Return ``U @ weights.T``, by gathering each neuron's inputs if those are very few."""
+    """Return ``U @ weights.T``, by gathering each neuron's inputs if it has very few."""
     csr = sp.csr_array(weights)
     counts = np.diff(csr.indptr)
     if not 0 < _GATHER_COST * counts.max() <= csr.shape[1]:

@@ -71,13 +71,13 @@ class ReadoutOptions:
     The penalty is that of scikit-learn's ``ElasticNet``, with the strength ``alpha`` and the share
     ``l1_ratio`` for its L1 term. Either may list several candidates, among which the ``criterion``
     chooses: leave-one-out ("loo"), generalised cross-validation ("gcv") or folds ("kfold"). With a
-    ``neuron_step``, it also chooses the number of neurons, in multiples of that. ``power`` is the
-    exponent of the Tweedie loss's variance.
+    ``neuron_step``, it also chooses the number of neurons, in multiples of that step. ``power`` is
+    the exponent of the Tweedie loss's variance.
 
     The last two fields are not the user's, and no model file has them. ``fitted_loss`` is the loss
     with any parameters that the fit has estimated from the rows, such as Huber's threshold. With
-    ``avoids_weak_penalties``, the smallest alphas are not tried: on dependent rows or with
-    times, validation would favour them by mistake.
+    ``avoids_weak_penalties``, the smallest alphas are not tried. Validation would favour them by
+    mistake if rows depend on each other, as those of a group do, or if a column holds timestamps.
     """
 
     alpha: Any = "auto"
@@ -155,7 +155,7 @@ class ReadoutOptions:
 
     @property
     def iterative(self) -> bool:
-        """Whether the solver reads the rows once per iteration, rather than summarising them."""
+        """Whether the solver reads the rows once per iteration, and not once for a Gram matrix."""
         return not self.objective.quadratic or self.solver in ("apg", "newton")
 
     @property

@@ -1,8 +1,15 @@
 """The first stage of every fit: building the hidden layer and solving its read-out.
 
-A plain ELM's solver chooses its penalty by its own validation, and minimises the loss exactly.
-Where sparse terms follow, the read-out is a quick `RidgeStart` instead.
-`choose_solver` says which solver a plain ELM gets.
+A model's score is a sum of *terms*. The first is the dense term, a linear *read-out* of the hidden
+layer's output H. Alone, it is a *plain* Extreme Learning Machine (ELM), whose solver chooses the
+penalty by its own validation and minimises the loss exactly. Where *sparse* terms follow, whose
+weights each act on few rows, the read-out is only a *start*: a quick ridge regression, made by
+`RidgeStart`.
+
+The *scan* is the first pass over the table. It keeps two random samples: ``inputs``, without
+targets, and ``examples``, with them. To *shape* a layer is to adapt its neurons to the examples'
+targets. *Working targets* are the targets transformed so that least squares on them comes near to
+minimising the loss. A *splitter* divides the rows into *segments*, such as folds, for validation.
 """
 
 from dataclasses import dataclass, replace
@@ -34,12 +41,17 @@ from daskelm._terms.dense.working_targets import WorkingTargets
 from daskelm._terms.rows import SplitRows, TrainingRows
 from daskelm._terms.stage import TableFacts
 
-TRIAL_LAYER = LayerOptions(200)  # for the small fits that come before the real one
-_SHAPING_WORK = 5e8  # measured for an adaptive layer on a full sample
+TRIAL_LAYER = LayerOptions(200)  # 200 neurons, for the small fits that come before the real one
+# This is the measured time to shape a layer on a full sample. Its unit is the time to make one
+# entry of H.
+_SHAPING_WORK = 5e8
 
 
 def least_size(table: TrainingTable, options: LayerOptions) -> ProblemSize:
-    """Return the least size that the problem can have, before its layer is built."""
+    """Return the least size that the problem can have, before its layer is built.
+
+    ``width`` counts all columns of H, and ``dense_width`` leaves out inputs that may stay sparse.
+    """
     n_inputs = table.columns.width
     width = options.n_neurons + (n_inputs if options.include_linear else 0)
     sample = table.scan.inputs if table.scan else None
@@ -65,7 +77,7 @@ def size_of(table: TrainingTable, features: Features) -> ProblemSize:
 
 @dataclass(frozen=True)
 class DenseStage:
-    """How the dense term of one fit is made. ``seed`` is that of the layer."""
+    """How the dense term of one fit is made. ``seed`` is the hidden layer's random seed."""
 
     builder: LayerBuilder
     options: ReadoutOptions
@@ -77,7 +89,11 @@ class DenseStage:
         return replace(cost, sample_work=self._shaping_work)
 
     def start_cost(self, size: ProblemSize, splitter: Splitter | None, table: TableFacts) -> Cost:
-        """Return the cost of a start, which takes passes only if it needs more than the sample."""
+        """Return the cost of a start, which is solved from a random ``share`` of the rows.
+
+        It takes a pass only if that exceeds ``table.shares.training``, the share in the client's
+        memory. It takes another if it is solved again with the validation rows added.
+        """
         options = ReadoutOptions(alpha=1.0)
         cost = Ridge(options, size, splitter).cost
         share = summarised_share(size.width, table.shares.n_training)
@@ -92,7 +108,10 @@ class DenseStage:
         return _SHAPING_WORK if self.builder.n_examples else 0
 
     def working_targets(self, table: TrainingTable, sample: Block) -> WorkingTargets:
-        """Return the working targets for a table, from its ``sample`` as numbers."""
+        """Return the working targets for a table, fitted to a ``sample`` of its rows as numbers.
+
+        They may need a small fit. That uses a random layer, unless the user gave a fitted one.
+        """
         is_frozen = isinstance(self.builder, FrozenBuilder)
         builder = self.builder if is_frozen else RandomBuilder(TRIAL_LAYER, self.seed)
 
@@ -105,7 +124,7 @@ class DenseStage:
     def build_layer(
         self, table: TrainingTable, roles: Roles, targets: WorkingTargets | None
     ) -> Features:
-        """Draw the hidden layer, or shape it on sampled rows that validation will not use."""
+        """Draw the hidden layer, or shape it on examples that ``roles`` keeps from validating."""
         scan = table.scan
         if scan and self.builder.n_examples:
             examples = table.examples
@@ -126,7 +145,7 @@ class DenseStage:
         loss: Loss,
     ) -> Dense:
         """Return the plain ELM of these rows, with its penalty chosen."""
-        if loss.quadratic:  # Its solvers summarise the targets, less any offsets.
+        if loss.quadratic:  # The solvers of squared loss need any offsets taken off the targets.
             rows = rows.apply(without_base, loss)
         solver = choose_solver(replace(self.options, fitted_loss=loss), size, splitter)
         return Dense(features, solver.fit(rows, features.layer).require_finite())
@@ -146,9 +165,10 @@ class DenseStage:
             targets,
             form="rows" if table.n_rows < layer.width else "gram",
             n_segments=splitter.n_segments,
-            # Without its stretch of time, an input that only one stretch has would get wild scores,
-            # which tiles would learn to undo. And neurons cannot recognise a stretch, as they can
-            # a group.
+            # Where rows are dependent, a training row's score leaves out its whole segment. But not
+            # if segments are short periods: an input that occurs in only one period would give wild
+            # scores there, which sparse terms would learn to undo. Nor can neurons recognise a
+            # period, as they can a group.
             by_segment=splitter.dependent and not isinstance(splitter, InterleavedPeriods),
         )
         start, choice, left_out = start.choose(

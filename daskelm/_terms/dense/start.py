@@ -1,14 +1,21 @@
-"""The dense term as the start of a fit with sparse terms.
+"""The *start* of a fit: a quick linear read-out of the hidden layer, on which further terms build.
 
-Whatever the loss, the start is a ridge regression on `WorkingTargets`, which takes one summary of
-the rows and no iterations. Its scores are then scaled and shifted to suit the loss, and the sparse
-terms that follow minimise the loss itself. Ridge is poor where the log odds or logarithms are
-linear in the inputs and span a wide range. So a generalised linear model (GLM) is mixed in, if
-that surely helps.
+A model's score is a sum of terms. The start is the first, and the later ones minimise the loss on
+what it leaves. Whatever the loss, the start is a ridge regression from H, the layer's output, to
+`WorkingTargets`, which are the targets transformed to suit least squares. It needs only a *summary*
+of the rows (HᵀH and HᵀY) and that summary's eigendecomposition, its *spectrum*. Its scores are then
+scaled and shifted to suit the loss.
 
-Those terms must see errors like the errors of new rows. So a training row's score leaves that row
-out, by the PRESS identity, or leaves its whole segment out where rows are dependent. A *segment* is
-a part of the rows that the splitter treats as one, such as a fold of whole groups.
+Ridge is poor where the log odds or logarithms are linear in the inputs and span a wide range. So a
+generalised linear model (GLM) is mixed in, if that surely helps. It reads H's *linear columns*,
+which are the standardised inputs themselves.
+
+The later terms must see errors like the errors of new rows. So a training row's score leaves that
+row out, by the closed form of leave-one-out (PRESS), or leaves its whole segment out where rows are
+dependent. A *segment* is a part of the rows that validation treats as one, such as a fold of whole
+groups.
+
+A `Block` holds some rows' X, y and weights, and any offsets to their scores as its ``base``.
 """
 
 from collections.abc import Sequence
@@ -42,12 +49,14 @@ from daskelm._terms.dense.working_targets import (
 from daskelm._terms.rows import MAX_VALIDATION_ROWS, RowsInMemory, TrainingRows, share_of
 from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, is_sure_gain
 
-_ROWS_PER_COLUMN = 250  # of H; the error is then within 0.2% of that from all rows
+# With this many rows per column of H, a read-out's error is within 0.2% of one fitted to all rows.
+_ROWS_PER_COLUMN = 250
 # With this many rows per weight, training residuals are within a few per cent of held-out ones.
 AMPLE_ROWS_PER_WEIGHT = 20
-# Scores that vary less than this share of the targets are not scaled up, which would fit noise.
+# Scores' standard deviation counts as at least this share of the targets', since scaling up flatter
+# scores would fit noise.
 _MIN_SPREAD = 0.05
-_MAX_GLM_STEPS = 30  # Only separable classes need more, and those gain nothing from a GLM.
+_MAX_GLM_STEPS = 30  # Only separable classes need more, and they gain nothing from a GLM.
 
 
 def summarised_share(width: int, n_rows: float) -> float:
@@ -64,13 +73,13 @@ class RidgeStart:
     form
         The form of the summary: "gram" for HᵀH, or "rows" if there are fewer rows than columns.
     n_segments
-        How many segments the splitter has.
+        How many segments the rows are divided into.
     by_segment
         Whether a row's whole segment is left out of its score.
     penalty
         The ridge penalty on the summed squared error.
     factor, glm_factor
-        By which the ridge scores and the GLM's are multiplied to suit the loss.
+        The multipliers of the ridge scores and of the GLM's scores that suit the loss.
     """
 
     layer: Layer
@@ -90,7 +99,11 @@ class RidgeStart:
         criterion: str,
         has_few_events: bool,
     ) -> tuple["RidgeStart", PenaltyChoice, "LeftOutScores"]:
-        """Choose the penalty and the factor on the validation rows, and solve the training rows."""
+        """Choose the penalty and the factors on the validation rows, and fit the training rows.
+
+        ``criterion`` names the kind of validation, and is only recorded. ``has_few_events`` says
+        that all but a few rows have the same class or target.
+        """
         summaries = self.summaries(training)
         validated = RowsInMemory.of(validation).reduce("summarise", _summarise, self)
         spectrum = decompose(total(*summaries))
@@ -101,9 +114,9 @@ class RidgeStart:
         ridge = start.ridge_of(summaries, spectrum)
 
         if not training.loss.has_identity_link:
-            # The layer has been shaped on training rows, whose scores are too good to go by.
+            # The neurons were adapted to training rows, whose scores are thus too good to go by.
             rows, scores = validation, ridge.scorer(validation.X)
-            if has_few_events:  # But the validation rows alone would have too few of them.
+            if has_few_events:  # But the validation rows alone would have too few rare targets.
                 rows = Block.concatenate([training.sample, validation])
                 scores = np.vstack([ridge(training.sample), scores])
             (factor,), losses = start.best_factors(rows, [scores])
@@ -141,7 +154,10 @@ class RidgeStart:
         return ridge
 
     def best_factors(self, rows: Block, models: Sequence[Floats]) -> tuple[Floats, Floats]:
-        """Return the best factors on some models' scores, and the rows' weighted losses then."""
+        """Return the best factor on each model's scores, and the rows' weighted losses with those.
+
+        Each of the ``models`` is an array of scores, of shape (n_rows, n_outputs).
+        """
         centred = np.array([scores - scores.mean(axis=0) for scores in models])
         least_spread = _MIN_SPREAD * self.targets(rows).y.std() or 1.0
         spreads = centred.std(axis=(1, 2)).clip(least_spread)
@@ -174,7 +190,7 @@ def _summarise(block: Block, start: RidgeStart) -> Parts:
 def _calibrate(
     rows: Block, loss: Loss, models: Floats, factor_bounds: tuple[float, float | None]
 ) -> tuple[Floats, Floats, Floats]:
-    """Return the best factors on the models' scores and shifts, and the rows' weighted losses.
+    """Return the best factor for each model, shift for each output, and the rows' weighted losses.
 
     ``models`` has centred scores, of shape (n_models, n_rows, n_outputs). The factors, and the
     shifts' distance from the best constant, have a standard normal prior, since few validation
@@ -204,10 +220,13 @@ def _calibrate(
 
 
 def _glm(rows: Block, layer: Layer, loss: Loss) -> Scorer:
-    """Return the slopes of a GLM on the layer's linear columns, with a penalty of one row."""
+    """Return the slopes of a GLM on the layer's linear columns, without its intercept.
+
+    Its ridge penalty on the summed loss is one average row's second derivative of the loss.
+    """
     layer = replace(layer, neurons=(), warp=None)
     Z = next(layer.batches(rows.X, len(rows), spare=(0, 1))).padded
-    Z[:, -1] = 1
+    Z[:, -1] = 1  # The spare column after the inputs serves the intercept.
     Y = np.asfortranarray(rows.y)
     constant = loss.best_constant(rows.base, Y, rows.weights)
     fixed = np.broadcast_to(constant if rows.base is None else constant + rows.base, Y.shape)
@@ -247,7 +266,8 @@ class LeftOutScores:
     factor, shift
         These take ridge scores to the loss's scale.
     glm
-        Any linear scores that are added on that scale. They leave no row out, but have few weights.
+        Any GLM, whose scores are added on that scale. It leaves no row out, but has too few weights
+        for that to matter.
     """
 
     start: RidgeStart

@@ -1,8 +1,15 @@
 """The dense term: a hidden layer and its linear read-out, ``H(X) @ coef.T + intercept``.
 
-Alone, it is the Extreme Learning Machine of the papers. It is the first term of every model, and
-holds the model's intercept. The end of this file says how it is stored, and checks one that has
-been read from a file.
+A model's score is a sum of *terms*. This one comes first in every model, holds the model's
+intercept, and alone is an Extreme Learning Machine. Any later terms are called *sparse*, since
+their weights mostly act on few rows.
+
+H is the layer's output, of shape (n_rows, width). X holds the table's columns as numbers, and
+``X_in_range`` is a copy in which values outside the training range are replaced. A *summary* is
+ridge's sufficient statistics of the training rows: HᵀH and HᵀY in one of three forms. An *update*
+learns new rows, with the earlier ones as its prior.
+
+The end of this file says how the term is stored, and checks one that has been read from a file.
 """
 
 from collections.abc import Mapping, Sequence
@@ -45,14 +52,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Dense(Term):
-    """A fitted hidden layer and read-out.
+    """A fitted hidden layer and read-out. The base class `Term` documents the methods.
 
     Attributes
     ----------
+    features
+        The hidden layer, with its description and any rows whose targets chose its neurons.
     precision : array of shape (width + 1, width + 1)
         The posterior precision of the read-out, with the intercept last, which is the prior of an
-        update. It is ``None`` if the read-out has a summary of its rows that tells it, or if
-        another term `follows_common_changes` in an update. This term then stays as it is.
+        update. It is ``None`` if it can be computed from the read-out's summary. It is also
+        ``None`` if another term can learn a shift that all new rows share, and updates then leave
+        this term as it is.
     start, left_out
         During a fit with sparse terms: how the read-out is solved, and how its training rows are
         scored as if each had been left out. They are not stored.
@@ -75,7 +85,7 @@ class Dense(Term):
         return self.left_out(block) if self.left_out else self.scores(block.X)
 
     def solve(self, rows: TrainingRows, prior: Prior) -> "Dense":
-        """Solve the read-out from a zero prior as a `RidgeStart`, or else update it."""
+        """Solve the read-out anew by its `RidgeStart`, or update it if the prior keeps weights."""
         if not prior.keeps_weights:
             assert self.start, "Only a fit with sparse terms solves the read-out again."
             return self.with_left_out(self.start.solve(rows))
@@ -94,13 +104,14 @@ class Dense(Term):
         return replace(self, readout=readout, left_out=left_out)
 
     def with_precision(self, rows: TrainingRows) -> "Dense":
-        """Return the term ready to learn from updates by itself."""
+        """Return the term ready for updates: with a summary, or a precision from these rows."""
         if self.readout.summary is not None:
             return self
         precision = update.precision_from_sample(self.features.layer, self.readout, rows)
         return replace(self, precision=precision)
 
     def grown(self, new: NewValues) -> "Dense":
+        """Return the term with columns that know an update's new categories and ranges."""
         return replace(self, features=self.features.with_columns(new.columns))
 
     def scaled(self, factors: Floats) -> "Dense":
@@ -128,7 +139,10 @@ class Dense(Term):
         return dense_scores(X, X_in_range, self.scorer)
 
     def relevance(self, unit_length: bool) -> Floats:
-        """Return each column's share of `Layer.relevance`, of shape (n_columns,)."""
+        """Return each column's share of the sum of ``|output weight * input weight|``.
+
+        The result has shape (n_columns,). ``unit_length`` normalises each neuron's input weights.
+        """
         relevance = self.features.layer.relevance(self.readout.coef, unit_length)
         return relevance / (relevance.sum() or 1)
 
@@ -138,6 +152,7 @@ class Dense(Term):
         return dict(enumerate(self.relevance(unit_length=is_adaptive).tolist()))
 
     def is_monotone(self, directions: Mapping[int, int]) -> bool:
+        """Return whether the layer ignores the constrained columns, by scaling them by zero."""
         inputs = self.features.layer.inputs
         numeric_columns = inputs.layout.numbers
         is_read = inputs.gain[: len(numeric_columns)] != 0
@@ -174,6 +189,9 @@ def shifted(terms: Sequence[Term], shifts: Floats) -> tuple[Term, ...]:
     return (replace(dense, readout=dense.readout.shifted(shifts), left_out=None), *terms[1:])
 
 
+# A `record` gives a class's tag in a file and its stored attributes, with ``key="attribute"`` where
+# the two names differ. `RECORDS` are for model files. `PASS_RECORDS` are for checkpoints, which
+# hold the sums of a pass over the rows.
 # fmt: off
 _SUMMARIES = (
     record("gram", Gram, "n_rows", "mean", "width", "products", "total_weight"),
@@ -240,6 +258,7 @@ def _check_layer(layer: Layer) -> None:
 
 
 def _check_summary(summary: Summary, width: int, n_outputs: int) -> None:
+    """Check that the summary's arrays fit the ``width`` columns of H and the outputs."""
     size = width + n_outputs
     require(summary.width == width)
     if isinstance(summary, RowSummary):

@@ -1,9 +1,13 @@
 """Updating the dense read-out with new rows, under any loss.
 
-The earlier rows are summed up by a Gaussian prior, a Laplace approximation: its mean is the current
-read-out, and its precision is the Hessian of their penalised loss. All outputs share one precision
-matrix, each in proportion to its curvature. The intercept is the last of the weights here.
-A block's ``base`` holds its rows' scores from the model's other terms.
+The *read-out* is the linear map from H, the hidden layer's output of ``width`` columns, to the
+scores. The earlier rows are summed up by a Gaussian prior, a Laplace approximation: its mean is the
+current read-out, and its precision is the Hessian of their penalised loss. All outputs share one
+precision matrix, each in proportion to its *curvature*, the loss's second derivative in its score.
+
+Weights here have shape (n_outputs, width + 1), with the intercept last, and a precision has shape
+(width + 1, width + 1). A `Block` holds some rows, and its ``base`` is their scores from the other
+parts of the model.
 """
 
 from collections.abc import Sequence
@@ -20,20 +24,20 @@ from daskelm._terms.dense.hidden_layer import BATCH_ROWS, Layer, Scorer
 from daskelm._terms.dense.readout.solver import Readout
 from daskelm._terms.rows import TrainingRows, plus_scores
 
-_ROWS_PER_COLUMN = 8  # The Hessian is estimated from so many rows for each output of the layer.
+_ROWS_PER_COLUMN = 8  # The Hessian is estimated from this many rows for each column of H.
 MAX_PASSES = 5  # Squared error takes one step, and other losses a few.
 _TOLERANCE = 1e-4  # The update has converged once this share of the first gradient is left.
 _NO_PENALTY = Penalty(np.zeros(1), np.zeros(1))  # The prior holds the penalty.
 
 
 def precision_from_sample(layer: Layer, readout: Readout, rows: TrainingRows) -> Floats:
-    """Return the precision after a fit to these rows, estimated from part of their sample."""
+    """Return the precision after a fit to these rows, estimated from a random few of them."""
     sample = rows.sample[:: max(len(rows.sample) // (_ROWS_PER_COLUMN * layer.width), 1)]
     rows_per_sampled_row = rows.n_rows / len(sample)
     weights = np.column_stack([readout.coef, readout.intercept])
     *_, hessian = _loss_sums(sample, layer, weights[None], rows.loss, with_hessian=True).items
     hessian *= rows_per_sampled_row
-    if readout.choice.final:
+    if readout.choice.final:  # Its alpha is a penalty on the weighted mean of this loss.
         total_weight = rows_per_sampled_row * sample.weights.sum()
     else:
         # This read-out is only the ridge fit on which other terms were built. Its alpha was chosen
@@ -43,7 +47,7 @@ def precision_from_sample(layer: Layer, readout: Readout, rows: TrainingRows) ->
 
 
 def precision_from_summary(readout: Readout) -> Floats:
-    """Return the exact precision of a ridge read-out."""
+    """Return the exact precision of a ridge read-out, from the means and centred HᵀH it keeps."""
     assert readout.summary is not None
     summary = readout.summary.gram()
     width = summary.width
@@ -66,15 +70,16 @@ def updated(
     scorer = Scorer(layer, readout.coef.T, readout.intercept)
     sample = plus_scores(rows.sample, scorer(rows.sample.X))
     output_curvatures = sample.weights @ loss.curvature(sample.base, sample.y) + TINY
-    output_shares = output_curvatures[:, None] / output_curvatures.mean()
+    relative_curvatures = output_curvatures[:, None] / output_curvatures.mean()
 
     def sums_at(trials: Sequence[Floats], with_hessian: bool) -> tuple:
+        """Return `_loss_sums` at each of these sets of weights, from one pass over all rows."""
         weights = np.array(trials)
         return rows.blocks.reduce("read-out", _loss_sums, layer, weights, loss, with_hessian).items
 
     def with_prior(weights: Floats, value: float, gradient: Floats) -> Point:
         change = weights - old_weights
-        prior_gradient = output_shares * (change @ prior_precision)
+        prior_gradient = relative_curvatures * (change @ prior_precision)
         prior_value = np.vdot(prior_gradient, change) / 2
         return Point(weights, value + prior_value, gradient + prior_gradient)
 
@@ -86,7 +91,7 @@ def updated(
     inverse = cholesky_inverse(precision, DAMPING * precision.diagonal().mean())
 
     def newton_move(weights: Floats, gradient: Floats) -> Floats:
-        return -np.array(list(map(inverse, gradient))) / output_shares
+        return -np.array(list(map(inverse, gradient))) / relative_curvatures
 
     start = Point(old_weights, value, gradient)
     tolerance = _TOLERANCE * start.violation(_NO_PENALTY)

@@ -1,7 +1,14 @@
-"""Out-of-sample scores of a plain ELM for the scan's sample of rows, with no further pass.
+"""Out-of-sample scores for a sample of rows, with no further pass over the table.
 
-If the solver cross-validated, each row is scored by the read-out of the fold that left it out.
-Otherwise a ridge or elastic-net read-out leaves each row out by the PRESS identity.
+They are for a *plain* Extreme Learning Machine (ELM), a model that is only a linear *read-out* of
+H, a hidden layer's output. If the solver cross-validated, each row is scored by the read-out of the
+fold that left it out. Otherwise a ridge or elastic-net read-out leaves each row out by the PRESS
+identity: the leave-one-out residual is ``residual / (1 - leverage)``.
+
+The *examples* are a random sample of the table's distinct rows, which the first pass drew. Each has
+the summed weight of its copies, whose number is its ``repeats``. A *summary* holds the training
+rows' HᵀH in some form, and a *spectrum* is its eigendecomposition. A *segment* is a part of the
+rows, such as a fold, that a split trains on or tests on as a whole.
 """
 
 from dataclasses import replace
@@ -29,8 +36,9 @@ from daskelm._terms.dense.ridge.spectrum import (
 
 # Closer to 1 than this, a leverage says only that the fit passes through the row.
 INTERPOLATES = 1e-10
-_MAX_SCORES = 3_000_000  # Hundreds of classes get fewer rows, since scores are copied often.
-# So many equal rows lie in every fold, and one more or less in a fit changes little.
+# This limits rows times outputs, which matters with hundreds of classes. Scores are copied often.
+_MAX_SCORES = 3_000_000
+# A row with this many copies has some in every fold, and one more or less in a fit changes little.
 _COPIES_IN_EVERY_FOLD = 10
 
 
@@ -54,7 +62,12 @@ def validate_plain_elm(
     roles: Roles,
     has_exposure: bool,
 ) -> Validation | None:
-    """Return sampled rows with their out-of-sample scores, or ``None`` if there are none."""
+    """Return sampled rows with their out-of-sample scores, or ``None`` if there are none.
+
+    ``roles`` knows whether rows that the neurons were adapted to must be left out. With
+    ``has_exposure``, the targets are rates, and the weights are the exposures behind them, such as
+    years observed.
+    """
     max_rows = n_validation_rows(_MAX_SCORES, table.n_outputs)
     if table.eval_set:
         examples = table.eval_set.examples
@@ -63,7 +76,7 @@ def validate_plain_elm(
     elif table.has_examples:
         examples = roles.without_shaping_rows(table.examples, features.shaping_rows)
         # Duplicates are left out together, as one row with all their weight. That is wrong for
-        # rows that are equal by chance, and for exposures.
+        # rows that are equal by chance, and where the weights are exposures.
         if (table.repeats.coincide or has_exposure) and (examples.repeats > 1).any():
             examples = _single_rows(examples, max_rows)
     else:
@@ -100,13 +113,16 @@ def _single_rows(examples: Sample, max_rows: int) -> Sample:
     n_rows = int(examples.repeats.sum())
     chosen = np.random.default_rng(0).choice(n_rows, min(n_rows, max_rows), replace=False)
     rows = examples[np.searchsorted(examples.repeats.cumsum(), chosen, "right")]
-    # Only the first copy's position is known, whose fold surely did not train on one of them.
+    # A row's position in the table decides its fold. Only the first copy's position is known, and
+    # the read-out of that fold has surely left out one copy. With many copies, any position will
+    # do.
     positions = np.where(rows.repeats < _COPIES_IN_EVERY_FOLD, rows.block.position, chosen)
     rows = rows.with_fields(position=positions, sample_weight=rows.weights / rows.repeats)
     return replace(rows, repeats=np.ones(len(rows)))
 
 
 def _fold_scores(layer: Layer, rows: Block, folds: FoldReadouts) -> Floats:
+    """Return each row's scores by the read-out of the split that tests on it."""
     segment = segments(folds.splitter.assign(rows))
     scores = np.empty(rows.y.shape)
     for split, coef, intercept in zip(folds.splits, folds.coef, folds.intercept, strict=True):
@@ -121,14 +137,14 @@ def _sample_leverages(
     """Return the diagonal of the hat matrix for some of the ``n_rows`` training rows.
 
     It is exact for ridge. With an L1 term it is exact as long as leaving a row out would make no
-    weight enter or leave the model.
+    weight enter or leave the model. ``mean_weight`` is the mean sample weight of a single row.
     """
     choice, summary = readout.choice, readout.summary
     used = np.flatnonzero(readout.coef.any(axis=0))
     relative_weights = block.weights / mean_weight
     l2_penalty = choice.alpha * (1 - choice.l1_ratio)
-    # With ample rows, all have about the mean leverage. Where weights are uneven, the heavy rows
-    # are not ample, and they are the ones that count.
+    # With many rows per column, every row has about the mean leverage. Uneven sample weights call
+    # for more rows, since the heavy rows are few, and they are the ones that count.
     unevenness = relative_weights @ relative_weights / relative_weights.sum()
     if n_rows >= AMPLE_ROWS_PER_COLUMN * len(used) * unevenness:
         degrees_of_freedom = len(used)
@@ -138,7 +154,7 @@ def _sample_leverages(
             degrees_of_freedom *= variance / (variance + l2_penalty)
         return relative_weights * (1 + degrees_of_freedom) / n_rows
 
-    # Without a summary of all rows, that of some sampled ones stands in for it.
+    # If the read-out keeps no summary of all rows, a summary of some sampled rows stands in.
     summary = summary or RowSummary.of(block.weighted()[: 2 * BATCH_ROWS], layer)
     if not choice.l1_ratio:
         used = np.arange(readout.width)

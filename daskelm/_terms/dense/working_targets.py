@@ -1,8 +1,13 @@
-"""The targets to which a hidden layer is shaped and a ridge start is fitted.
+"""Working targets, on which least squares gives about the fit that the real loss would.
 
-Both go by squared error, whatever the loss. So they get working targets, for which squared error
-gives about what the loss would: without any offsets, on the scale of the link function, with
-outliers pulled in for Huber's loss, and without the effects of monotone columns.
+Two steps minimise squared error, whatever the loss: *shaping* a hidden layer, which adapts its
+neurons to a sample's targets, and the ridge regression on which the model's further terms are
+built. Their working targets are without any offsets, on the scale of the link function, with
+outliers pulled in for Huber's loss, and without the effects of columns that have a monotone
+constraint.
+
+A `Block` holds some rows' X, y and weights, and any offsets as its ``base``. H is a layer's output,
+whose *linear columns* are the standardised inputs themselves.
 """
 
 from collections.abc import Callable
@@ -20,10 +25,11 @@ from daskelm._math.losses.regression import Huber
 from daskelm._terms.dense.hidden_layer import Layer, Scorer
 from daskelm._terms.stage import n_curve_pieces
 
-TRIAL_ROWS = 10_000  # for the small fits that come before the real one
-MAX_TRIAL_INPUTS = 300  # With more linear columns, those would no longer be quick.
+# A trial is a small fit that comes before the real one. It uses at most this many rows.
+TRIAL_ROWS = 10_000
+MAX_TRIAL_INPUTS = 300  # With more linear columns, a trial would no longer be quick.
 MAX_LEVERAGE = 0.99  # Otherwise a row that a fit nearly interpolates would get a huge score.
-# These limit the layers of those in this file.
+# These limit the hidden layers of this file's two trials, `Pilot` and `MainEffects`.
 _MAX_NEURONS = 300
 _MAX_LINEAR_COLUMNS = 500
 
@@ -33,7 +39,8 @@ class WorkingTargets:
     """Replaces the targets and weights of a block of numbers by working ones.
 
     ``loss`` is the fit's loss, with Huber's threshold set. ``transform`` takes targets to about
-    the scale of the scores, such as a shifted logarithm for a log link.
+    the scale of the scores, such as a shifted logarithm for a log link. There is a ``pilot`` only
+    under Huber's loss, and ``main_effects`` only if some columns are monotone.
     """
 
     loss: Loss
@@ -45,7 +52,7 @@ class WorkingTargets:
     def fit(
         cls, sample: Block, loss: Loss, columns: Columns, trial_layer: Callable[[Columns], Layer]
     ) -> "WorkingTargets":
-        """Fit them on a random sample. ``trial_layer`` gives a hidden layer for some columns."""
+        """Fit the transform to a random sample. ``trial_layer`` builds a layer on given columns."""
         residuals = without_base(sample, loss)
         targets = cls(loss, loss.ridge_transform(residuals.y, residuals.weights))
 
@@ -72,19 +79,27 @@ class WorkingTargets:
         return replace(block, y=y)
 
     def for_shaping(self, block: Block) -> Block:
-        """Return the rows for shaping a layer, which needs no link function's scale."""
+        """Return the rows for shaping a layer.
+
+        Shaping does not need the link function's scale. So unless there is a pilot or there are
+        main effects, the targets only lose their offsets.
+        """
         if self.pilot or self.main_effects:
             return self(block)
         return without_base(block, self.loss)
 
 
-# Each round moves the pilot by up to a threshold, and shrinks the threshold as the fit improves.
+# A round clips the residuals at Huber's threshold, and so moves the pilot's scores by about that
+# much at most. The threshold shrinks as the fit improves.
 _PILOT_ROUNDS = 20
 _PILOT_ALPHAS = np.logspace(-6, 1, 8)
-# Real errors have long tails that a fit should follow, so this share lies within the threshold.
+# Real errors have long tails that a fit should follow, so the threshold covers this share of them.
 _SHARE_WITHIN_THRESHOLD = 0.95
-_MAX_MEDIANS_IN_THRESHOLD = 8  # for tables in which more than the other 5% are outliers
-_CLIP_THRESHOLDS = 4  # The pilot is rough, and a target that is nearer than this may be right.
+# The threshold is at most this many median errors, in case over 5% of the rows are outliers.
+_MAX_MEDIANS_IN_THRESHOLD = 8
+# Targets are clipped this many thresholds from the pilot's score. The pilot is rough, so a nearer
+# target may be right.
+_CLIP_THRESHOLDS = 4
 
 
 @dataclass(frozen=True)
@@ -131,7 +146,7 @@ class Pilot:
 
 
 def _threshold(errors: Floats, shares: Floats) -> float:
-    """Return Huber's threshold for these absolute errors."""
+    """Return Huber's threshold for the rows' absolute errors and their shares of the weight."""
     # Where most targets are one value, errors of zero tell nothing about the others.
     nonzero = errors > 0
     if not nonzero.any():
@@ -145,7 +160,9 @@ def _quantile(values: Floats, level: float, weights: Floats) -> float:
     return float(np.quantile(values, level, weights=weights, method="inverted_cdf"))
 
 
-# Penalties on the summed error. The layer's is stronger, so shared effects go to the curves.
+# These are ridge penalties on the summed squared error, for the monotone columns' curves and for
+# the layer's read-out. The second is stronger, so an effect that either could fit goes to the
+# curves.
 _CURVE_PENALTY = 0.1
 _LAYER_PENALTY = 30.0
 
@@ -155,10 +172,12 @@ class MainEffects:
     """A rough piecewise linear effect of each monotone column.
 
     The hidden layer may not read those columns. Left alone, it would take their effect for noise,
-    or rebuild it from correlated columns and fail in any row where the correlation does. Other
+    or rebuild it from correlated columns and fail in any row that breaks the correlation. Other
     terms later learn these effects anew, under the constraint.
 
-    ``knots`` are by column, and ``rises``, of shape (n_pieces, 1), are those of all pieces.
+    ``knots`` maps each column's position to its sorted knots, and a *piece* lies between two
+    neighbouring knots. ``rises``, of shape (n_pieces, 1), says how much the effect grows over each
+    piece, for one column after another.
     """
 
     knots: dict[int, Floats]
@@ -166,8 +185,8 @@ class MainEffects:
 
     @classmethod
     def fit(cls, sample: Block, layer: Layer) -> "MainEffects":
-        """Fit them by ridge, together with a ``layer`` of the other columns."""
-        n_knots = n_curve_pieces(len(sample))  # This gives one piece fewer.
+        """Fit the effects by ridge, together with a ``layer`` that reads the other columns."""
+        n_knots = n_curve_pieces(len(sample))  # The curves thus get one piece fewer than that.
         knots = {}
         for column in layer.inputs.columns.monotone:
             values = dense(sample.X[:, [column]]).astype(float)
@@ -191,7 +210,10 @@ class MainEffects:
 
 
 def _ramps(X: Matrix, knots: dict[int, Floats]) -> Floats:
-    """Return how far each piece has risen, from -1/2 to 1/2. A missing value is half way."""
+    """Return where each row lies along each piece, with shape (n_rows, n_pieces).
+
+    An entry is -1/2 up to the piece's start, 1/2 from its end on, and 0 for a missing value.
+    """
     ramps = [
         ((dense(X[:, [column]]) - edges[:-1]) / np.diff(edges)).clip(0, 1) - 0.5
         for column, edges in knots.items()
