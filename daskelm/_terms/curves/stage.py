@@ -1,8 +1,13 @@
 """The term of monotone curves, and the stage that adds it.
 
-The hidden layer may not read a constrained column, and the steps of tiles need many rows to follow
-a smooth effect. So each such column also gets a curve, which is a sum of *ramps*. A ramp goes from
--1/2 to 1/2 between two values of the column, and its *rise* is what it is multiplied by.
+A model's score is a sum of *terms*, and a *stage* is the step of a fit that chooses one. The rows'
+``base`` is their score from the other terms.
+
+The user may demand that predictions only rise (direction 1) or only fall (-1) with a column. The
+hidden layer may not read such a column, and the *tiles*, a term that is constant on the cells of
+grids, need many rows to follow a smooth effect. So each such column also gets a curve, which is a
+sum of *ramps*. A ramp goes from -1/2 to 1/2 between two values of the column, and its *rise* is
+what it is multiplied by.
 """
 
 from collections.abc import Mapping
@@ -25,16 +30,18 @@ from daskelm._terms.stage import Addition, Stage, StageData, n_curve_pieces
 if TYPE_CHECKING:
     from daskelm._math.onnx_graph import Value
 
-# The penalties, in rows. A straight line is nearly free, so a curve bends only where it must.
+# These are the ridge penalties of a ramp over a column's whole range and of a ramp between two
+# knots, in multiples of an average row's second derivative of the loss. A straight line is nearly
+# free, so a curve bends only where it must.
 _LINE_PENALTY = 1e-3
 _PIECE_PENALTY = 1.0
-_MAX_ROWS = 20_000  # for a few dozen weights
+_MAX_ROWS = 20_000  # About this many rows are enough to fit a few dozen weights.
 _MAX_NEWTON_STEPS = 25
 
 
 @dataclass(frozen=True)
 class MonotoneCurves(Term):
-    """Ramps with rises that are not negative, for a model with one output.
+    """Ramps with rises that are not negative, for one output. `Term` documents the methods.
 
     Attributes
     ----------
@@ -44,7 +51,8 @@ class MonotoneCurves(Term):
     weights : array of shape (n_ramps + 1,)
         The rises, and then a constant.
     penalties, precision : arrays of shape (n_ramps + 1,) and (n_ramps + 1, n_ramps + 1)
-        The weights' ridge penalties in rows of average curvature, and their posterior precision.
+        The weights' ridge penalties, in the units of `_LINE_PENALTY`, and their posterior
+        precision, which is the prior of an update with new rows.
     """
 
     columns: Ints
@@ -63,7 +71,11 @@ class MonotoneCurves(Term):
         return self._features(X) @ self.weights[:, None]
 
     def solve(self, rows: TrainingRows, prior: Prior) -> "MonotoneCurves":
-        """Take Newton steps on a sample, each of which solves a bounded least-squares problem."""
+        """Take Newton steps on a sample, each of which solves a bounded least-squares problem.
+
+        In an update, the prior ``keeps_weights``: it is the posterior of the earlier rows.
+        Otherwise it is the ridge penalty around zero.
+        """
         sample = rows.sample[:: max(len(rows.sample) // _MAX_ROWS, 1)]
         F, row_weights = self._features(sample.X), sample.weights * rows.n_rows / len(sample)
         weights = prior_mean = self.weights if prior.keeps_weights else np.zeros(F.shape[1])
@@ -121,7 +133,8 @@ class CurveStage(Stage):
     """Adds `MonotoneCurves` to any model that has a constraint."""
 
     name = "Monotone curves"
-    is_usual = False
+    is_usual = False  # So a model's summary does not list it among the terms that were left out.
+    # This gives the term's tag in a model file, and the attributes that are stored.
     # fmt: off
     records = (
         record("monotone curves", MonotoneCurves, "columns", "starts", "ends", "weights",
@@ -130,7 +143,11 @@ class CurveStage(Stage):
     # fmt: on
 
     def choose(self, data: StageData) -> Addition | None:
-        """Give each column one ramp over its whole range, and one between each pair of knots."""
+        """Give each constrained column a ramp over its whole range, and one between each two knots.
+
+        Each of ``data.axes`` is a binning of one column. A numeric column's bin ``edges`` follow
+        its sampled values, and the knots are quantiles of those edges.
+        """
         n_pieces = n_curve_pieces(data.table.n_rows)
         ramps = []
         for axis in data.axes:

@@ -1,1 +1,1 @@
-"""A weight for each identifier, where an identifier settles the target."""
+"""A weight for each value of an identifier column whose values validation holds out whole."""

@@ -1,10 +1,17 @@
 """The stage that learns the identifiers which validation has held out whole.
 
-That happens if they are the user's groups, or if the target is fixed for each, as a product's price
-is: its rows are then duplicates, which a split keeps together.
+All rows of an identifier are held out together if the identifiers are the user's groups. The same
+happens if the identifier fixes the target, as a product's name fixes its price: its rows are then
+duplicates, which a split keeps together.
 
 Validation is then of new identifiers, and cannot show what a weight for each known one is worth.
 But such weights are right for the known ones, and do nothing to any other.
+
+A model's score is a sum of *terms*, and a *stage* is the step of a fit that chooses one. The rows'
+``base`` is their score from the earlier terms. An *axis* reads one column as small whole numbers,
+its *codes*. An axis of levels has no bin ``edges``, and gives each level a code from 1 up and any
+unknown level 0. A *tiling* is a grid over the codes of some axes, with a weight for each cell, or
+*tile*. The *key* is the one or two axes that a weight is looked up by.
 """
 
 from collections.abc import Sequence
@@ -28,17 +35,17 @@ from daskelm._terms.tiles.solve import TilePosterior
 from daskelm._terms.tiles.term import Tiles
 from daskelm._terms.tiles.tilings import NO_HASH, Tilings
 
-_MIN_ROWS_PER_LEVEL = 1.5
-_NEARLY_ALL = 0.9  # of the rows
-_MAX_TRIED_AXES = 5  # those with the most levels, alone and in pairs
-_PENALTY = 0.01  # times a row's mean second derivative of the loss
+_MIN_ROWS_PER_LEVEL = 1.5  # With fewer on average, too few levels recur to show a fixed target.
+_NEARLY_ALL = 0.9  # This share of the rows, or of the pairs of level and group, counts as all.
+_MAX_TRIED_AXES = 5  # The axes with the most levels are tried as the key, alone and in pairs.
+_PENALTY = 0.01  # The least ridge penalty is this times a row's mean second derivative of the loss.
 
 
 class Lookup(Tiles):
     """Tiles with a single tiling, which has a tile for each level of one or two columns."""
 
     follows_common_changes = False  # In an update, other terms learn a shift of all rows.
-    learns_unseen_levels = False
+    learns_unseen_levels = False  # No weight is trained to stand for levels that training lacks.
 
     def describe(self, columns: Columns) -> Description:
         names = " and ".join(columns.name(axis.column) for axis in self.axes)
@@ -51,12 +58,16 @@ class LookupStage(Stage):
 
     name = "Look-up"
     is_usual = False  # So the summary does not list it among the terms that were left out.
+    # This gives the term's tag in a model file, and the attributes that are stored.
     records = (
         record("lookup", Lookup, "axes", "tilings", "weights", "unit", "posterior", "solver"),
     )
 
     def choose(self, data: StageData) -> Addition | None:
-        """Return the term with weights of zero, which the final fit on all rows will set."""
+        """Return the term with weights of zero, which the final fit on all rows will set.
+
+        A term that ``memorises`` is solved last, on top of the other terms' final scores.
+        """
         choice = _for_fixed_targets(data) or _for_groups(data)
         if choice is None:
             return None
@@ -68,8 +79,8 @@ class LookupStage(Stage):
 
 
 def _for_fixed_targets(data: StageData) -> tuple[tuple[Axis, ...], float] | None:
-    """Return any one or two axes that settle the target, with a slight penalty."""
-    if not data.table.holds_out_copies:
+    """Return any one or two axes that settle the target, with a slight ridge penalty."""
+    if not data.table.holds_out_copies:  # Validation does not keep duplicate rows together.
         return None
     axes = sorted(_identifier_axes(data), key=lambda axis: -axis.n_codes)[:_MAX_TRIED_AXES]
     keys = [*combinations(axes, 1), *combinations(axes, 2)]
@@ -84,7 +95,8 @@ def _for_fixed_targets(data: StageData) -> tuple[tuple[Axis, ...], float] | None
 def _for_groups(data: StageData) -> tuple[tuple[Axis, ...], float] | None:
     """Return any axis that names the groups, with the penalty of their random effects.
 
-    That is the noise's variance over the effects', both by the method of moments.
+    That penalty is the noise's variance divided by the effects' variance. Both are estimated from
+    the validation rows, by the method of moments.
     """
     rows = data.validation
     if rows.groups is None or rows.time is not None:
@@ -98,6 +110,7 @@ def _for_groups(data: StageData) -> tuple[tuple[Axis, ...], float] | None:
     _, groups = np.unique(rows.groups, return_inverse=True)
 
     def products_within_groups(values: Floats) -> float:
+        """Return the sum of the products of two different rows' values, over pairs in a group."""
         return np.sum(sums_by_group(groups, 0, values) ** 2) - np.sum(values**2)
 
     covariance, n_pairs = products_within_groups(gradients), products_within_groups(curvatures)
@@ -138,13 +151,19 @@ def _identifier_axes(data: StageData) -> list[Axis]:
 def _one_grid(axes: Sequence[Axis]) -> Tilings:
     """Return a tiling with a tile for each combination of the axes' codes."""
     strides = np.cumprod([1, *(axis.n_codes for axis in axes)])
-    # A cut has the axis, a fixed-point scale of 1, an offset, and the stride of its tiles.
+    # A cut says how an axis adds ``(code * scale + offset) * stride`` to a tile's index. It lists
+    # the axis, the scale (here 1, in fixed point), the offset and the stride.
     cuts = [(index, 2**SHIFT, 0, stride) for index, stride in enumerate(strides[:-1])]
     return Tilings.of([cuts], [NO_HASH], strides[-1:])
 
 
 def _settles_target(axes: Sequence[Axis], data: StageData) -> bool:
-    """Return whether nearly all levels recur with the same target, and not in validation."""
+    """Return whether the combined levels of these axes fix the target, and are held out whole.
+
+    Nearly all validation rows must have a level that the training sample lacks. Within that sample,
+    nearly every row that repeats a level must repeat its target too. A grid with more weights than
+    a term may have is refused.
+    """
     sizes = [axis.n_codes for axis in axes]
     if prod(sizes) * data.table.n_outputs > USUAL_WEIGHTS:
         return False
