@@ -15,7 +15,8 @@ from onnx import helper, numpy_helper
 from daskelm._version import __version__
 
 _OPSET_VERSIONS = {"": 20, "ai.onnx.ml": 3}  # by domain, where "" has the standard operators
-# The version of the file format that came with those. Runtimes refuse any that they do not know.
+# This version of the file format came with those operator sets. Runtimes refuse newer versions than
+# they know.
 _IR_VERSION = 9
 # Intermediate values share one namespace with the inputs, which are named after the user's columns.
 _INTERNAL_PREFIX = "daskelm/"
@@ -122,13 +123,13 @@ class Graph:
         return value
 
     def node(self, operator: str, *inputs: Any, **attributes: Any) -> Value:
-        """Add an ONNX operator, and return its output. Inputs that are no values are constants."""
+        """Add an ONNX operator, and return its output. Numbers and arrays become constants."""
         names = [
             (operand if isinstance(operand, Value) else self.constant(operand)).name
             for operand in inputs
         ]
         output = self._new_value()
-        # No graph of ours uses the counts that this operator gives beside its pieces.
+        # StringSplit has a second output, the number of substrings, which no graph of ours uses.
         unused = [self._new_value().name] if operator == "StringSplit" else []
         self._proto.node.append(
             helper.make_node(operator, names, [output.name, *unused], **attributes)
@@ -192,7 +193,7 @@ def lower_case(texts: Value, only_ascii: bool) -> Value:
 
 
 def _with_one_more(texts: Value) -> Value:
-    """Return the texts flat and with a word after them, since string operators fail on none."""
+    """Return the texts flat and with a word appended, since string operators refuse empty input."""
     return texts.reshape(-1).apply("Concat", np.array(["word"], object), axis=0)
 
 
@@ -203,7 +204,10 @@ def numbers_in(texts: Value, pattern: str) -> Value:
 
 
 def looked_up(texts: Value, keys: list[str], values: list[float], default: float) -> Value:
-    """Return the value of each text's key. The values are whole numbers below 2**24, or NaN."""
+    """Return the value whose key equals each text, or ``default`` if there is no such key.
+
+    The operator holds the values in float32, so they must be whole numbers below 2**24, or NaN.
+    """
     return texts.apply(
         "LabelEncoder",
         domain="ai.onnx.ml",

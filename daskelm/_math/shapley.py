@@ -12,7 +12,7 @@ from scipy.special import comb
 
 from daskelm._math.arrays import Bools, Floats
 
-MAX_EXACT_COLUMNS = 8  # So many columns have 256 coalitions, each of which is scored for every row.
+MAX_EXACT_COLUMNS = 8  # This many columns have 256 coalitions, and each is scored for every row.
 
 
 def shapley(score: Callable[[Bools], Floats], n_columns: int) -> Floats:
@@ -30,7 +30,7 @@ def shapley(score: Callable[[Bools], Floats], n_columns: int) -> Floats:
     # The bits of a coalition's index say which columns it holds.
     coalitions = (np.arange(2**n_columns)[:, None] >> np.arange(n_columns)) % 2 == 1
     scores = score(coalitions)
-    # In one of so many orders of joining, a given column joins just this coalition of the others.
+    # In a random order, a column joins exactly this coalition with the probability 1 / rarity.
     rarities = n_columns * comb(n_columns - 1, coalitions.sum(axis=1))
     values = []
     for has_column in coalitions.T:

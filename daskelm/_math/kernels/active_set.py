@@ -6,7 +6,8 @@ exactly for those.
 For the elastic net, the active coefficients are the ones that may be non-zero. They are listed in
 ``active[:size]``, and ``R[:size, :size]`` is the upper triangular Cholesky factor of their Hessian.
 When a coefficient enters or leaves the set, R is updated in ``size**2`` operations, where factoring
-anew would take ``size**3``.
+anew would take ``size**3``. A *round* admits some coefficients, and then minimises over the active
+ones.
 """
 
 from functools import partial
@@ -81,6 +82,9 @@ def _minimise_over_active(
     With fixed signs the objective is quadratic, so one Newton step reaches its minimum. If a
     coefficient would cross zero on the way, the step stops there, that coefficient leaves the
     active set, and another step follows. A sign of zero lets a coefficient cross.
+
+    ``signs``, ``gradient`` and ``coef`` have an entry for every coefficient, active or not. The
+    gradient is that of the objective with those signs, and is overwritten.
     """
     while size:
         step = -gradient[active[:size]]
@@ -131,8 +135,9 @@ def solve_elastic_net(
     """Minimise ``b @ hessian @ b / 2 - linear @ b + l1 @ abs(b) + l2 @ b**2 / 2`` over b.
 
     ``coef`` is the start, and is improved in place. ``active`` and ``R`` have room for all
-    coefficients, and must begin with those that are non-zero or have no L1 penalty. R includes
-    ``l2`` and ``damping`` on the Hessian's diagonal; the damping keeps it invertible.
+    coefficients, and must begin with the ``size`` coefficients that are non-zero or have no L1
+    penalty. R includes ``l2`` and ``damping`` on the Hessian's diagonal; the damping keeps it
+    invertible.
 
     Return the number of rounds, and the violation that remains: the largest entry of the smallest
     subgradient. That is zero at the optimum, and the search stops once it is within ``tolerance``.
@@ -175,6 +180,7 @@ def pool_adjacent_violators(values: Floats, weights: Floats, layouts: Ints) -> N
     Each row of ``layouts`` is (start, stop, stride, period, count, direction). With
     ``grid = values[start:stop].reshape(-1, period, stride)``, its sequences are all the
     ``grid[i, :count, j]``. They are made to rise if the direction is 1, and to fall if it is -1.
+    ``weights`` has an entry for each of the values.
 
     Neighbours that are out of order are joined in a pool, in which they all take their weighted
     mean. SciPy's version would need a call from Python for each of the many short sequences.

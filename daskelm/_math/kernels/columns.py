@@ -16,8 +16,8 @@ from daskelm._math.kernels.compiling import FLOAT_TYPES, kernel, readonly
 
 # The rows in a run are so few that their cache lines are still there for the next columns.
 _RUN_ROWS = 128
-# Hashes ignore the last bits of a float64, which leaves eleven digits. CSV parsers disagree about
-# the others.
+# Hashes ignore the last bits of a float64, which leaves eleven decimal digits. CSV parsers disagree
+# about the further digits.
 _IGNORED_BITS = np.uint64(16)
 _HALF_OF_IGNORED = np.uint64(2 ** (_IGNORED_BITS - 1))
 
@@ -85,7 +85,8 @@ def sum_bit_patterns(X: Floats, factors: Ints) -> Ints:
     """Return a linear hash of each row: the sum of its values' bit patterns times ``factors``.
 
     There is one factor per column, and the sums wrap around at 2**64. A zero adds nothing, so a
-    sparse matrix can be given the same hashes. Saved models hold these hashes, so they must stay.
+    sparse matrix can be given the same hashes. Saved models hold these hashes, so the formula must
+    not change.
     """
     sums = np.zeros(len(X), np.uint64)
     values = np.empty(_RUN_ROWS)
@@ -99,7 +100,7 @@ def sum_bit_patterns(X: Floats, factors: Ints) -> Ints:
                 values[i] = column[i] + 0.0 if column[i] < np.inf else np.inf
             for i in range(len(run_sums)):
                 rounded = (patterns[i] + _HALF_OF_IGNORED) >> _IGNORED_BITS
-                # Round numbers end in many zero bits, so the high bits are mixed into those.
+                # Round numbers end in many zero bits, so the high bits are mixed into the low.
                 run_sums[i] += (rounded ^ (rounded >> np.uint64(32))) * factor
     return sums
 

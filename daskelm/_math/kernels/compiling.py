@@ -28,8 +28,11 @@ if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
     raise ImportError("daskelm needs numba's compiler, so unset NUMBA_DISABLE_JIT")
 
 FLOAT_TYPES = types.float64, types.float32
-RUN_ROWS = 256  # Several short loops over so many values find them in the first-level cache.
-PREFETCH_DISTANCE = 8  # turns of a loop, which take about as long as a read from the main memory
+# Kernels work on runs of this many rows, whose values stay in the processor's first-level cache
+# from one short loop to the next.
+RUN_ROWS = 256
+# Data is prefetched this many iterations ahead, which take about as long as a read from memory.
+PREFETCH_DISTANCE = 8
 _CPU_NAME = numba.config.CPU_NAME or get_host_cpu_name()  # type: ignore[attr-defined]
 _CACHE_DIR_LOCK = threading.Lock()
 _LOADERS: list[Callable] = []  # Each compiles or loads one `kernel`.
@@ -49,8 +52,9 @@ def kernel(*signatures: tuple, reorder: bool = False) -> Callable[[Callable], Ca
 
     With ``reorder``, the compiler may add floats in any order, which lets it vectorise sums.
 
-    Compiling must wait, since a scheduler or a worker imports daskelm on its event loop, and the
-    others would take it for dead. A kernel can call only `inlined` functions.
+    Compiling must not happen on import. A Dask scheduler or worker imports daskelm on its event
+    loop, and the rest of the cluster would take it for dead while it compiled. A kernel can call
+    only `inlined` functions.
     """
 
     def decorate(function: Callable) -> Callable:
@@ -92,7 +96,7 @@ def _prefetch(_: Any, array: Any, index: Any) -> Any:
         entries = context.make_array(array)(context, builder, arguments[0]).data
         address = builder.gep(entries, [arguments[1]])
         address = builder.bitcast(address, context.get_value_type(types.voidptr))
-        # These say that it is for reading, will be used again, and is data and not code.
+        # The hints say that the entry is to be read, will be used again, and is data and not code.
         hints = [context.get_constant(types.int32, hint) for hint in (0, 2, 1)]
         kind = ir.FunctionType(ir.VoidType(), [each.type for each in (address, *hints)])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)

@@ -1,8 +1,8 @@
-"""Compiled loops that compute H, the matrix of the hidden neurons' outputs (paper 1, equation 4).
+"""Compiled loops that compute H, the matrix of the hidden neurons' outputs.
 
 A neuron's output is ``activation(weights @ inputs + bias) - centre``, where the centre is a number
-near its mean, or zero. All three steps are done for a short run of rows while that is in the
-processor's fastest cache. Arrays here are transposed: they have a row per input or per neuron,
+near its mean, or zero. All three steps are done for a *run* of `RUN_ROWS` rows while the run is in
+the processor's fastest cache. Arrays here are transposed: they have a row per input or per neuron,
 and a column per row of data.
 
 The C library's ``exp`` and ``cos`` take one number at a time. So they are written out here in
@@ -32,7 +32,8 @@ from daskelm._math.kernels.compiling import (
 # exponential, to which the caller gives minus a squared distance.
 ACTIVATIONS = "sigmoid", "tanh", "relu", "fourier", "rbf"
 _SIGMOID, _TANH, _RELU, _FOURIER, _RBF = range(len(ACTIVATIONS))
-# Beyond this, products of two outputs would be denormal in float32, which stalls the processor.
+# The argument of an exponential is clipped to plus or minus this. Beyond it, products of two
+# outputs would be denormal in float32, which stalls the processor.
 _MAX_EXPONENT = 40.0
 
 
@@ -112,7 +113,7 @@ def _polynomial(coefficients: tuple, x: float) -> float:
 
 @inlined
 def _activate_run(z: Floats, activation: int, centre: float, out: Floats) -> None:
-    """Write ``activation(z) - centre`` to ``out``, for one neuron. ``z`` is overwritten."""
+    """Write ``activation(z) - centre`` to ``out``, for one run. ``z`` is overwritten."""
     # An exponential takes two loops, since its constants would not fit the registers in one. In
     # between, ``out`` holds the powers of two and ``z`` the remainders.
     if activation in (_SIGMOID, _RBF):

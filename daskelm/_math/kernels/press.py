@@ -1,8 +1,9 @@
 """The compiled loops of PRESS, the closed form of a linear model's leave-one-out error.
 
-PRESS sums ``(residual / (1 - leverage)) ** 2`` over the rows (paper 1, equation 5), which
-`sum_press` does for many candidate models at once. Most of the time goes into the leverages, for
-which each row of H, the hidden layer's output, is projected on every eigenvector of HᵀH.
+PRESS sums ``(residual / (1 - leverage)) ** 2`` over the rows (van Heeswijk and Miche, 2015,
+equation 5), which `sum_press` does for many candidate models at once. Most of the time goes into
+the leverages, for which each row of H, the hidden layer's output, is projected on every eigenvector
+of HᵀH. The eigenvectors are called *directions* here.
 
 Where rows are many, leverages are small and need few digits. `squared_projections` therefore
 projects in 16-bit integers, of which an x86 processor multiplies twice as many at once as float32
@@ -40,9 +41,10 @@ def sum_press(
     """Return each candidate's weighted sum of ``(residual / (1 - leverage)) ** 2``.
 
     ``residuals`` has shape (n_candidates, n_outputs, n_rows). A row's leverage is its share of the
-    total weight times ``1 + distance``, where ``distances``, of shape (n_candidates, n_rows), are
-    squared Mahalanobis distances from the mean row. If any ``1 - leverage`` is below
-    ``min_divisor``, the candidate merely interpolates that row, and its sum is infinite.
+    total weight, from ``shares``, times ``1 + distance``, where ``distances``, of shape
+    (n_candidates, n_rows), are squared Mahalanobis distances from the mean row. If any
+    ``1 - leverage`` is below ``min_divisor``, the candidate merely interpolates that row, and its
+    sum is infinite.
     """
     sums = np.zeros(len(residuals))
     for candidate in range(len(residuals)):
@@ -75,8 +77,8 @@ INT16_LENGTH = np.iinfo(np.int16).max
 # The variance that rounding adds to the projection of a unit vector on another: 1/12 from each.
 ROUNDING_VARIANCE = 1 / (6 * INT16_LENGTH**2)
 
-# The product is made in tiles of a few directions by a few vectors of rows, whose sums fill most
-# of the registers. A vector has several lanes of 32 bits, and each lane serves one row.
+# The product is made in tiles of a few directions by a few SIMD vectors of rows, whose sums fill
+# most of the registers. A vector has several lanes of 32 bits, and each lane serves one row of H.
 _AVX512_TILE, _AVX2_TILE = (6, 4, 16), (5, 2, 8)
 _TILE_DIRECTIONS, _TILE_VECTORS, _LANES = _AVX512_TILE if _HAS_AVX512 else _AVX2_TILE
 _TILE_ROWS = _TILE_VECTORS * _LANES

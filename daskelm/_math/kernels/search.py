@@ -29,8 +29,8 @@ u64 = np.uint64  # Numba would turn a mix of signed and unsigned integers into f
 def find_bins(values: Floats, edges: Floats, missing_bin: int, out: Ints) -> None:
     """Write ``np.searchsorted(edges, values)`` to ``out``, but ``missing_bin`` for NaN.
 
-    This binary search has no branch to mispredict. A whole run of values takes each of its steps
-    together, so that the processor need not wait for one value's previous step.
+    This binary search has no branch to mispredict. A run of `RUN_ROWS` consecutive values takes
+    each of its steps together, so that the processor need not wait for one value's previous step.
     """
     for start in range(0, len(values), RUN_ROWS):
         run = values[start : start + RUN_ROWS]
@@ -113,7 +113,7 @@ def find_texts(
     """Return the first position of each text among the known texts, or `EMPTY` if it is not there.
 
     ``hashes`` are those of the texts to find. ``slots`` is a hash table with linear probing that
-    holds positions of known texts, and it must have more slots than there are of those. To build
+    holds positions of known texts, and it must have more slots than there are known texts. To build
     it, fill it with `EMPTY` and then look up the known texts themselves with ``insert``.
     """
     positions = np.empty(len(hashes), np.int32)

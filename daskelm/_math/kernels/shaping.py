@@ -2,7 +2,8 @@
 
 Some of those neurons come from the splits of small boosted regression trees, and some from a small
 network that is trained by Adam. This file grows one tree, and has the parts of a training step for
-which NumPy is slow.
+which NumPy is slow. `kernel` compiles a function with numba for the given argument types, and
+`inlined` marks a helper of such a function.
 """
 
 import numpy as np
@@ -96,7 +97,7 @@ def grow(bins: Ints, rows: Ints, weights: Floats, residuals: Floats, candidates:
 
     ``bins`` has shape (n_inputs, n_rows) and ``residuals`` has shape (n_rows, n_outputs). ``rows``
     lists the rows to train on, and is reordered so that each node's rows lie together. Node ``i``
-    may split on the inputs in ``candidates[i]``.
+    may split on the inputs in ``candidates[i]``. ``weights`` has each row's sample weight.
     """
     nodes = np.zeros((N_NODES, _N_NODE_COLUMNS), np.int64)
     nodes[0, STOP] = len(rows)
@@ -145,7 +146,7 @@ def relu(sums: Floats, bias: Floats) -> None:
 
 @kernel(*((dtype[:, ::1], readonly(dtype, 2)) for dtype in FLOAT_TYPES))
 def relu_backward(errors: Floats, outputs: Floats) -> None:
-    """Set the ``errors`` to zero where a ReLU neuron's output is, since it has no slope there."""
+    """Zero the back-propagated ``errors`` wherever a ReLU's output, and so its slope, is zero."""
     for i in range(len(errors)):
         for j in range(errors.shape[1]):
             errors[i, j] *= outputs[i, j] > 0

@@ -39,7 +39,7 @@ class Loss(ABC):
     has_identity_link
         Whether scores are in the units of the targets.
     has_log_link
-        Whether scores are the logarithms of the means, so that errors are relative to those.
+        Whether scores are the logarithms of the means, so that errors are relative to the means.
     scores_can_be_clipped
         Whether scores are means or their logarithms, and so can be held to the targets' range.
     max_validation_loss
@@ -72,7 +72,11 @@ class Loss(ABC):
         return False
 
     def null_intercept(self, gradient: Floats) -> Floats:
-        """Return the best constant scores, or some near them, from the mean `null_gradient`."""
+        """Return the best constant scores, or some near them, from the mean `null_gradient`.
+
+        The *null* model has only an intercept. ``gradient`` has an entry for each output along its
+        last axis.
+        """
         return -gradient
 
     def null_gradient(
@@ -98,7 +102,7 @@ class Loss(ABC):
         return scores
 
     def ridge_transform(self, Y: Floats, weights: Floats) -> Callable[[Floats], Floats]:
-        """Return a transform of such targets, after which ridge finds roughly the right scores."""
+        """Return a transform for targets like Y, after which ridge finds about the right scores."""
         return np.asarray
 
     def residual_targets(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
@@ -112,7 +116,8 @@ class Loss(ABC):
     def working_residuals(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
         """Return the residuals and weights of iteratively reweighted least squares.
 
-        Each residual is the Newton step for one score. Their weighted mean is that for all rows.
+        Each residual is the Newton step for one score. Their weighted mean is the Newton step for a
+        shift that all rows share.
         """
         # The floor keeps a step finite where the loss is flat.
         curvature = np.broadcast_to(self.curvature(scores, Y), scores.shape).clip(FLOAT64_NOISE)
@@ -127,7 +132,7 @@ class Loss(ABC):
         return (means - Y) ** 2
 
     def validation_loss(self, mean_loss: Floats, n_outputs: int) -> Floats:
-        """Return the rows' mean loss as ``loss_path_`` reports it: as a deviance per output."""
+        """Return the mean loss as a deviance per output, as an estimator's ``loss_path_`` is."""
         return 2 * mean_loss / n_outputs
 
     def metric(self, validation_loss: Floats) -> tuple[str, Floats]:

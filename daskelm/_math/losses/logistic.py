@@ -52,8 +52,8 @@ class LogLoss(Loss):
 
     tasks = ("classification",)
     scores_can_be_clipped = False  # Log odds are not bound to the range of the targets.
-    # This caps a validation row's loss. For a class that the training rows lack, it would grow with
-    # every step, whatever the penalty.
+    # This caps a validation row's loss. For a class that the training rows lack, that loss would
+    # grow with every step of a solver, whatever the penalty.
     max_validation_loss = -np.log(_MIN_PROBABILITY)
 
     def __call__(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
@@ -99,7 +99,7 @@ class LogLoss(Loss):
     def null_gradient(
         self, base: Floats | None, Y: Floats, weights: Floats
     ) -> tuple[Floats, Floats]:
-        """Return the weights unchanged, and the gradients at the scores so far, or at zero."""
+        """Return the weights unchanged, and the gradients at the scores ``base``, or at zero."""
         return weights, self(np.zeros(Y.shape) if base is None else base, Y)[1]
 
     def validation_loss(self, mean_loss: Floats, n_outputs: int) -> Floats:

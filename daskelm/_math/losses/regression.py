@@ -59,14 +59,15 @@ class Huber(Loss):
         return np.vecdot(gradients, residuals - gradients / 2), gradients
 
     def curvature(self, scores: Floats, Y: Floats) -> Floats:
-        # It fades beyond the threshold. The true zero would leave a far-off fit with no step.
+        # Beyond the threshold the true second derivative is zero, which would leave a fit that is
+        # far from the targets with no Newton step. So this one only fades.
         return self._robust_weights(scores, Y) ** 2
 
     def working_residuals(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats]:
         return Y - scores, self._robust_weights(scores, Y)
 
     def null_intercept(self, gradient: Floats) -> Floats:
-        # A bounded gradient cannot tell how far away the targets are.
+        # The best constant cannot be found from a bounded gradient, so a typical target stands in.
         return np.full(gradient.shape, self.centre)
 
     def _robust_weights(self, scores: Floats, Y: Floats) -> Floats:
@@ -82,7 +83,7 @@ class LogScale(Loss):
     """Half the squared error of the mean ``max(exp(score) - shift, 0)``.
 
     Parts of a model whose scores add up thus multiply. Users cannot name this loss, and no fit
-    chooses it. Some forecasts that were saved in format 3 have it.
+    chooses it. Some forecasting models in version 3 of the file format have it.
     """
 
     shift: float = 1.0
@@ -107,13 +108,14 @@ class LogScale(Loss):
         return np.exp(scores.clip(-_MAX_LOG_SCALE_SCORE, _MAX_LOG_SCALE_SCORE))
 
 
-# A solver's trial step may land anywhere. The derivatives stop growing where float32 can still sum
-# them. The loss stops growing only far beyond that, so that such a step is seen to be bad.
+# A solver's trial step may land anywhere. The derivatives stop growing at the exponential of the
+# first limit, where float32 can still sum them. The loss stops growing only at a score of the
+# second, so that such a step is seen to be bad.
 _MAX_DERIVATIVE_EXPONENT = 60.0
 _MAX_SCORE = 100.0
 _MAX_TARGET = 1e20  # Its logarithm is well within both limits.
 _MIN_MEAN = 1e-15  # The gradient at a score of zero is 1 - mean, which rounds smaller means away.
-_MIN_POSITIVE_SHARE = 1e-3  # This keeps a divisor above zero if hardly any target is.
+_MIN_POSITIVE_SHARE = 1e-3  # This keeps a divisor above zero if hardly any target is positive.
 
 
 class TweedieFamily(Loss):
@@ -134,6 +136,7 @@ class TweedieFamily(Loss):
         return (2 - self.power) * fitted + (self.power - 1) * observed
 
     def null_intercept(self, gradient: Floats) -> Floats:
+        """Return the log of the mean target, given the mean gradient at zero, ``1 - mean``."""
         return np.log((1 - gradient).clip(_MIN_MEAN))
 
     def inverse_link(self, scores: Floats) -> Floats:
@@ -143,8 +146,9 @@ class TweedieFamily(Loss):
         return scores.clip(-_MAX_SCORE, _MAX_SCORE).apply("Exp")
 
     def ridge_transform(self, Y: Floats, weights: Floats) -> Callable[[Floats], Floats]:
-        # Among many zeros, a logarithm would only tell zero from the rest. So there the shift grows
-        # until the transform is nearly a straight line.
+        # The transform is log(1 + Y / shift). Among many zeros, a logarithm would only tell zero
+        # from the rest. So the shift grows with the share of zeros, until the transform is nearly a
+        # straight line.
         total_weight = weights.sum() or 1
         mean = weights @ Y / total_weight
         positive_share = (weights @ (Y > 0) / total_weight).clip(_MIN_POSITIVE_SHARE)
@@ -197,7 +201,7 @@ class TweedieFamily(Loss):
 
 @dataclass(frozen=True)
 class Tweedie(TweedieFamily):
-    """The loss for amounts that are often zero, with a ``power`` from 1 to 2 of the user's."""
+    """The loss for amounts that are often zero, with the user's ``power`` from 1 to 2."""
 
     power: float = 1.5
 

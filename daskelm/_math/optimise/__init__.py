@@ -1,1 +1,1 @@
-"""Minimisers of penalised losses: APG, L-BFGS, elastic-net solvers and first-order methods."""
+"""Minimisers of penalised losses: proximal gradients, L-BFGS, active sets and first-order steps."""

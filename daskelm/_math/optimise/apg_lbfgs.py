@@ -1,7 +1,8 @@
 """APG and L-BFGS, two minimisers of a smooth convex loss plus an elastic-net penalty.
 
-That objective is equation 6 of paper 2, in which the L2 term is the squared norm. The accelerated
-proximal gradient method (APG) is that paper's solver. L-BFGS serves where there is no L1 term.
+That objective is equation 6 of paper 2 (Guo, "Extreme Learning Machine with Elastic Net
+Regularization"), in which the L2 term is the squared norm. The accelerated proximal gradient method
+(APG) is that paper's solver. L-BFGS serves where there is no L1 term.
 
 Computing the loss may take a pass over data that do not fit in memory, and one pass can serve
 several sets of coefficients at little extra cost. So both minimisers are given a function,
@@ -98,7 +99,7 @@ def apg(
 
     - The L1 term is handled by a proximal step. The paper adds ``sign(coef)`` to the gradient,
       which gives no exact zeros.
-    - The momentum is 1 from the second step after a restart on (the "greedy FISTA" of Liang, Luo
+    - After the first step since a restart, the momentum is 1 (the "greedy FISTA" of Liang, Luo
       and Schönlieb), and steps grow while the loss curves less than the metric says. Together
       these save about a third of the passes of Nesterov's schedule with plain backtracking.
     """

@@ -29,7 +29,7 @@ class PointEvaluation(NamedTuple):
     diagonal: Floats | None
 
 
-# It takes the weights, and whether the diagonal is wanted, which costs more to compute.
+# An objective takes the weights, and whether the diagonal is wanted, which costs more to compute.
 Objective = Callable[[Floats, bool], PointEvaluation]
 
 _CHEBYSHEV_CYCLE = 24  # Restarting after so many steps makes the convergence linear.
@@ -107,9 +107,9 @@ def projected_gradients(
     ``project(point, metric)`` moves a flat point in place to the nearest one of the set, with each
     squared difference weighted by ``metric``. The weights are within the set whenever this stops.
 
-    The metric is the objective's diagonal, which should bound the curvature. If that proves larger,
-    the step is undone and later steps are half as long. It has converged once the projected
-    gradient has shrunk by the factor ``tol``.
+    The metric is the objective's diagonal, which should bound the curvature. If the curvature
+    proves larger, the step is undone and later steps are half as long. It has converged once the
+    projected gradient has shrunk by the factor ``tol``.
     """
     flat_weights = weights.reshape(-1)
     point = flat_weights.copy()  # The gradient is taken here, ahead of the weights by the momentum.
@@ -149,13 +149,14 @@ def projected_gradients(
     return Outcome(n_steps, "stopped at its budget")
 
 
-# A parabola is trusted if it misses the trial point's value by at most this share of its second
-# derivative along the step. Beyond the trial point the limit is stricter, since a loss with an
-# exponential in it, such as Poisson's, soon departs from any parabola.
+# `conjugate_gradients` fits a parabola along each step, whose end is the trial point. The parabola
+# is trusted if it misses the trial point's value by at most this share of its second derivative
+# along the step. Beyond the trial point the limit is stricter, since a loss with an exponential in
+# it, such as Poisson's, soon departs from any parabola.
 _MAX_MISFIT_TO_INTERPOLATE = 0.1
 _MAX_MISFIT_TO_EXTRAPOLATE = 1e-6
-# Gains are averaged over so many steps. The first ones mostly shift all weights alike, and gain
-# little.
+# The objective's fall is averaged over this many steps before it can end a search, since the first
+# steps mostly shift all weights alike, and gain little.
 _PATIENCE = 3
 _MAX_STEP_GROWTH = 4  # This limits the next step where no parabola says how far to go.
 _SHRINK_AFTER_OVERFLOW = 0.1
@@ -175,7 +176,7 @@ def conjugate_gradients(
     there without another evaluation. On a quadratic, this is the linear conjugate gradient method.
 
     It stops early once no direction descends, or the last few steps have on average gained less
-    than the share ``min_gain``.
+    than the share ``min_gain`` of the objective's value.
     """
     value, gradient, diagonal = objective(weights, True)
     assert diagonal is not None
@@ -184,7 +185,9 @@ def conjugate_gradients(
     spare = np.empty_like(gradient)
     momentum = 0.0
     values = [value]
-    is_from_parabola = must_evaluate_again = False  # Both speak of ``value`` and ``gradient``.
+    # These say whether ``value`` and ``gradient`` are only a parabola's estimates, and whether they
+    # must be replaced by true ones.
+    is_from_parabola = must_evaluate_again = False
     for _ in range(max_evaluations - 1):
         if must_evaluate_again:  # Against too low a value, every step would look too long.
             value, gradient[:], _ = objective(weights, False)

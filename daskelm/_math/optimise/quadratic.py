@@ -1,4 +1,4 @@
-"""The elastic net with a quadratic loss (paper 2, equation 6), solved in memory.
+"""The elastic net with a quadratic loss, solved in memory.
 
 The loss is ``coef @ curvature @ coef / 2 - linear @ coef``. For squared error, the curvature is HᵀH
 and the linear term is HᵀY, both divided by the number of rows, where H is the hidden layer's
@@ -7,8 +7,9 @@ output. A Newton step for another loss has the same form.
 Similar neurons are so nearly collinear that a first-order method such as the accelerated proximal
 gradient (APG) would need thousands of steps. But once the support (the non-zero coefficients) and
 its signs are known, the problem is a linear system. If the curvature is a square matrix, a compiled
-active-set method finds those signs. If it is given by a wide factor, coefficients
-enter with the signs with which they go downhill, and those that would flip leave again.
+active-set method finds those signs. If it is a `FactoredCurvature`, coefficients enter the support
+with the signs with which they go downhill, and those that would flip leave again. A *round* admits
+some coefficients and solves for the new support.
 """
 
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from daskelm._math.optimise.apg_lbfgs import Penalty
 
 Inverse: TypeAlias = Callable[[Floats], Floats]  # It multiplies a vector by a matrix's inverse.
 
-_SUPPORT_PER_ENTERING = 3  # A round admits a coefficient for every few that are in the support.
+_SUPPORT_PER_ENTERING = 3  # A round admits one coefficient for this many in the support.
 # Woodbury's identity needs an invertible diagonal, which is at least this share of the mean entry.
 _WOODBURY_DAMPING = 1e-9
 
@@ -69,7 +70,8 @@ Curvature: TypeAlias = Floats | FactoredCurvature
 
 def _restrict(curvature: Curvature, index: Ints) -> Curvature:
     """Return the curvature of only the coefficients in a sorted ``index``, in the smaller form."""
-    if isinstance(curvature, np.ndarray):  # It has no L1 term here, so all are in use.
+    # A square curvature gets here only without an L1 term, when the index has every coefficient.
+    if isinstance(curvature, np.ndarray):
         return curvature
     factor = curvature.factor if len(index) == len(curvature) else curvature.factor.columns(index)
     if len(index) > factor.shape[0]:
@@ -91,7 +93,7 @@ def cholesky(matrix: Floats, ridge: Floats | float) -> Floats | None:
 
 
 def cholesky_inverse(matrix: Floats, ridge: Floats | float) -> Inverse:
-    """Return the inverse of ``matrix + diag(ridge)``: two triangular solves in its dtype."""
+    """Return the inverse of ``matrix + diag(ridge)``, as a function in the matrix's dtype."""
     upper = _damped_cholesky(matrix, ridge).T.astype(matrix.dtype, copy=False)
     solve = get_blas_funcs("trsv", [upper])
     return lambda values: solve(upper, solve(upper, values, trans=1))
@@ -167,7 +169,7 @@ class QuadraticSolver:
         def objective(trial: Floats) -> float:
             return trial @ (self.curvature @ trial / 2 - linear) + penalty(trial)
 
-        # Dropping all those coefficients at once usually lands lower, with few factorisations.
+        # Dropping all that flip at once usually lowers the objective, with few factorisations.
         remaining = coef
         target, flips = self._newton_step(linear, penalty, remaining)
         while flips.any():
@@ -220,7 +222,8 @@ def _solve_by_active_set(
     matrix: Floats, linear: Floats, penalty: Penalty, coef: Floats, tolerance: float, max_iter: int
 ) -> tuple[int, float]:
     """Improve ``coef`` in place, and return the number of rounds and the remaining violation."""
-    # Coefficients without an L1 penalty never leave, and it is cheapest to have those first.
+    # Coefficients without an L1 penalty never leave, and the Cholesky factor R is cheapest to
+    # update if they come first.
     is_unpenalised = penalty.l1 == 0
     support = np.r_[np.flatnonzero(is_unpenalised), np.flatnonzero((coef != 0) & ~is_unpenalised)]
     size = len(support)
