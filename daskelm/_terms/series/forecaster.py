@@ -1,9 +1,14 @@
 """Forecasts of series from their own past: a bank of smoothers, and one correction for all series.
 
-The correction is a small Extreme Learning Machine. Its rows are past forecasts, each of one series
-from one origin to one step ahead. Its inputs are how families of smoothers differed from their
-average, and its target is the average's error. Both are in units of the series' own recent error,
-so series of any size count alike. It learns, for instance, how far to trust a trend.
+A *bank* is an ensemble of exponential smoothers, which run over each series' values at numbered
+time *steps*. A series' *state* is all that its smoothers remember. A *family* is the smoothers that
+share a kind of season or a smoothing rate. An *origin* is the first step that a forecast has not
+seen, and a *distance* is a number of steps ahead.
+
+The correction is a small Extreme Learning Machine. Its training examples are past forecasts, each
+of one series from one origin to one later step. Its inputs are how the families differed from the
+bank's average, and its target is that average's error. Both are in units of the series' own recent
+error, so series of any size count alike. It learns, for instance, how far to trust a trend.
 """
 
 from dataclasses import dataclass
@@ -17,7 +22,7 @@ _N_NEURONS = 100
 _MAX_INPUT = 4.0  # in units of the expected error
 _MAX_EXAMPLES = 30_000
 _MAX_ORIGINS = 40
-# Origins lie within so many horizons, or so many cycles, of the end.
+# Origins lie within this many horizons, or this many of the longest season, of the last step.
 _HORIZONS_BACK, _CYCLES_BACK = 12, 8
 _HALF_LIVES = 4  # by which the weight of an origin's examples falls, from the last to the first
 _MIN_VALUES = 4  # of a series, before its forecasts are examples
@@ -37,9 +42,10 @@ class Forecaster:
     hidden : array of shape (n_inputs + 1, n_neurons)
         The correction's random weights, and in the last row its biases.
     readout : array of shape (n_features,)
+        The correction's linear weights on the columns that `features` returns.
     unit
         A small change of a value: one for whole numbers, a small amount for other values of
-        which many are zero, and otherwise zero.
+        which many are zero, and otherwise zero. It sets a floor under the expected errors.
     """
 
     bank: Bank
@@ -53,7 +59,10 @@ class Forecaster:
     def fit(
         cls, bank: Bank, values: Floats, first_step: int, horizon: int, unit: float
     ) -> "Forecaster":
-        """Run the bank over ``values``, of shape (n_series, n_steps), and fit the correction."""
+        """Run the bank over ``values``, of shape (n_series, n_steps), and fit the correction.
+
+        ``first_step`` is the step of the first column. NaN is a missing value.
+        """
         rng = np.random.default_rng(0)
         n_inputs = bank.n_families + 3  # with the distance, the level rate and the signal to noise
         hidden = rng.normal(size=(n_inputs + 1, _N_NEURONS))
@@ -65,21 +74,21 @@ class Forecaster:
         reach = max(_HORIZONS_BACK * horizon, _CYCLES_BACK * max(bank.periods, default=1))
         origins = np.linspace(max(n_steps - reach, 0), n_steps - 1, _MAX_ORIGINS).astype(int)
         origins = np.unique(origins)
-        features, errors, ages, n_forecasts, done = [], [], [], 0, 0
+        features, errors, ages, n_forecasts, n_steps_seen = [], [], [], 0, 0
         for origin in origins.tolist():
-            bank.advance(states, values[:, done:origin], first_step + done)
-            done = origin
+            bank.advance(states, values[:, n_steps_seen:origin], first_step + n_steps_seen)
+            n_steps_seen = origin
             later = values[:, origin : origin + horizon]
             is_ready = (states.n_values >= _MIN_VALUES) & states.has_varied
-            cells = np.argwhere(~np.isnan(later) & is_ready[:, None])
-            series, ahead = cells[rng.permutation(len(cells))[: _MAX_EXAMPLES // len(origins)]].T
+            pairs = np.argwhere(~np.isnan(later) & is_ready[:, None])
+            series, ahead = pairs[rng.permutation(len(pairs))[: _MAX_EXAMPLES // len(origins)]].T
             if len(series):
                 forecasts, scales = forecaster.uncorrected(series, first_step + origin + ahead)
                 features.append(forecaster.features(forecasts, scales))
                 errors.append((later[series, ahead] - forecasts.average) / scales)
                 ages.append(np.full(len(series), (n_steps - origin) / (n_steps - origins[0])))
                 n_forecasts += len(np.unique(series))
-        bank.advance(states, values[:, done:], first_step + done)
+        bank.advance(states, values[:, n_steps_seen:], first_step + n_steps_seen)
         if features:
             penalty = _PENALTY + _PRIOR_FORECASTS / n_forecasts
             recency = 0.5 ** (_HALF_LIVES * np.concatenate(ages))
@@ -89,7 +98,7 @@ class Forecaster:
     def __call__(self, series: Ints, steps: Ints) -> Floats:
         """Return the forecasts for pairs of a series and a later step, and their usual errors.
 
-        Both have the shape of the arguments.
+        ``series`` are rows of the ``states``. The arguments and both results all have one shape.
         """
         corrected, errors = results = np.empty((2, series.size))
         for rows in spans(series.size, BATCH_ROWS):
@@ -106,7 +115,7 @@ class Forecaster:
         return states
 
     def error_sizes(self) -> tuple[Floats, Floats]:
-        """Return each series' usual error one step ahead, and the rate at which it wanders."""
+        """Return each series' usual error one step ahead, and its mean level smoothing rate."""
         errors, rates = np.empty((2, len(self.states)))
         for rows in spans(len(self.states), BATCH_ROWS):
             _, errors[rows], rates[rows] = self.bank.weights(self.states[rows])
@@ -122,7 +131,10 @@ class Forecaster:
         return self.unit / (n_values + 1)
 
     def features(self, forecasts: BankForecasts, scales: Floats) -> Floats:
-        """Return the columns of the read-out. The last two are those of the bias."""
+        """Return the read-out's inputs, of shape (n_forecasts, n_families + n_neurons + 2).
+
+        ``scales`` are the forecasts' expected errors. The last two columns serve to fit the bias.
+        """
         differences = (forecasts.families - forecasts.average[:, None]) / scales[:, None]
         differences = differences.clip(-_MAX_INPUT, _MAX_INPUT)
         signal_to_noise = np.abs(forecasts.average) / scales
@@ -138,16 +150,18 @@ class Forecaster:
             ]
         )
         H = np.tanh(inputs.astype(np.float32) @ self.hidden.astype(np.float32)) / 2
-        # Where counts are small, chance sets a series' recent error, and so the bias in that unit.
+        # Where counts are small, a series' recent error is largely chance. The bias is measured in
+        # units of that error, so this column lets it differ for such series.
         unit_share = self.unit / (self.unit + scales)
         return np.column_stack([differences, H, np.ones(len(H)), unit_share])
 
 
 def _readout(features: Floats, errors: Floats, recency: Floats, penalty: float) -> Floats:
-    """Return the ridge weights that predict the errors, whose mean they leave at zero.
+    """Return the ridge weights that predict the errors, with a mean residual near zero.
 
     Large errors are weighted down as in Huber's loss, which aims nearer the median than the mean.
-    The last two features then take up the bias, so that totals come out right.
+    The last two features then take up the bias, so that totals come out right. ``recency`` has
+    each example's weight.
     """
     weights = recency / np.maximum(np.abs(errors) / _HUBER_THRESHOLD, 1)
     (robust,) = ridge(features[:, :-2], errors, weights, penalty)

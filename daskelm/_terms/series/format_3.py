@@ -1,4 +1,10 @@
-"""The series' term of file format 3, kept to load old models. An update converts it."""
+"""How model files of format 3 hold their series' forecasts. It is kept to load such files.
+
+A model's *score*, its prediction before the inverse link function, is a sum of *terms*. `Levels` is
+the term that depends on a row's series and time. It consists of `Curves`: piecewise linear
+functions, which are called with the series' numbers and the times. An update converts it to the
+`SeriesState` of the current format, which forecasts with exponential smoothers.
+"""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -33,7 +39,10 @@ class Season:
 
 @dataclass(frozen=True)
 class Profiles:
-    """What each series adds in each slot of a season, times ``fade``, an amplitude over time."""
+    """What each series adds in each slot of a season, times ``fade``, an amplitude over time.
+
+    ``heights`` has shape (n_series + 1, n_slots, n_outputs). The last row is for unseen series.
+    """
 
     season: Season
     heights: Floats
@@ -49,6 +58,7 @@ class Levels(SeriesTerm):
     """The sum of a ``common`` curve in time, a curve for each series, and the series' seasons.
 
     The time is in a ``column``. Without one, or where it is missing, ``usual_time`` is used.
+    ``index`` maps a row of X to the number of its series.
     """
 
     column: int | None
@@ -71,7 +81,13 @@ class Levels(SeriesTerm):
         return sum((profiles(series, times) for profiles in self.seasons), curves)
 
     def state_for_update(self, axis: TimeAxis, loss: Loss, coupling: Coupling) -> SeriesState:
-        """Return a `SeriesState`, for which this term's next forecasts serve as history."""
+        """Return a `SeriesState`, for which this term's next forecasts serve as history.
+
+        One season of those forecasts is taken twice, and the smoothers are run over that.
+        ``axis`` numbers times as steps. The ``coupling`` says how a series' level combines with the
+        other terms' score, and converts scores to levels. ``ADJUSTED`` labels the values as free of
+        those terms' effect.
+        """
         if isinstance(loss, LogScale):
             coupling = Coupling("log", shift=loss.shift)
         n_series, periods = len(self.index), tuple(axis.calendar_periods)
@@ -95,6 +111,7 @@ class Levels(SeriesTerm):
         return level_scores(X, self)
 
     def check(self, n_columns: int, n_outputs: int) -> None:
+        """Raise a ValueError unless the arrays, as read from a file, fit together."""
         require_indices(list(self.column_shares), n_columns)
         n_series = len(self.index) + 1  # The last stands for unseen series.
         self.common.check(1, n_outputs)

@@ -1,9 +1,10 @@
 """The history of each series as a row of a matrix, made from table rows that come in any order.
 
-A *cell* is one series at one step, and a *block* is a chunk of the table's rows. A cell's value is
-the weighted mean of its rows, and means are made of sums, which need no order. If the table is too
-large for memory, one pass spools each block's sums, and the matrix is then built for a few thousand
-series at a time. To *spool* is to keep in temporary files, or on a cluster's workers.
+A `TimeAxis` numbers times as *steps*, and a `SeriesIndex` numbers the series. A *cell* is one
+series at one step, and a *block* is a chunk of the table's rows. A cell's value is the weighted
+mean of its rows, and means are made of sums, which need no order. A block's sums are its *piece*.
+If the table is too large for memory, one pass *spools* the pieces: it keeps them in temporary
+files, or on a cluster's workers. The matrix is then built for a few thousand series at a time.
 
 The *static* terms are the parts of the model that compute a *score* from the inputs, and not from a
 series' past. Their *effect* is what their score adds to a series' level, or multiplies it by. A
@@ -29,9 +30,9 @@ from daskelm._terms.series.time_axis import TimeAxis
 
 MAX_CELLS = 2**21  # of one matrix, counted once for each output
 _MAX_CELLS_PER_ROW = 100
-_MIN_HORIZONS = 4
-# An outlier deviates so many times as much as this share of a series' values does. With a smaller
-# share, one peak a week would count.
+_MIN_HORIZONS = 4  # A grid that is cut short for being nearly empty still spans this many.
+# An outlier lies further from a moving median than this factor times this quantile of its series'
+# deviations. With a lower quantile, a weekly peak would count as an outlier.
 _OUTLIER_FACTOR, _USUAL_SHARE = 3, 0.9
 _MEDIAN_STEPS = 15
 # Smoothers count all cells alike, so one is left out if its rows have under this share of the
@@ -100,7 +101,11 @@ class CellGrid:
                 yield self._from_sums(sums, coupling)
 
     def piece(self, rows: Block, coupling: Coupling, scores: Floats) -> Piece:
-        """Return the rows' number, and the sums of their weights, weighted targets and effects."""
+        """Return the sorted indices of the cells that have rows, and the sums for each such cell.
+
+        The sums have shape (n_cells, 2 + 2 * n_outputs). Their columns are the number of rows that
+        have weight, the total weight, the weighted targets, and the weighted effects.
+        """
         cells = self.index(rows.X) * self.n_steps + self.columns(rows.time)
         cells, places = np.unique(cells, return_inverse=True)
         values = np.column_stack([np.ones(len(rows)), *coupling.observed(rows, scores)])
@@ -127,7 +132,10 @@ class CellGrid:
 def _scored_piece(
     block: Block, grid: CellGrid, coupling: Coupling, static: Score | None
 ) -> tuple[Piece, None]:
-    """Return a block's piece, and no summary of it. Rows of weight zero are dropped."""
+    """Return a block's piece, and ``None`` for the total that `spooled` would add up.
+
+    Rows of weight zero are dropped.
+    """
     block = block.weighted()
     if not len(block):
         return (np.zeros(0, int), np.zeros((0, 2 + 2 * grid.n_outputs))), None
@@ -159,7 +167,11 @@ def known_mean(values: Floats) -> Floats:
 
 
 def seasonal_naive(values: Floats, period: int, series: Ints, columns: Ints) -> Floats:
-    """Forecast cells after the matrix by the series' last value at that phase, or else its last."""
+    """Forecast cells after the matrix by the series' last value at that phase, or else its last.
+
+    ``values`` has shape (n_series, n_steps), and a *phase* is a column's number modulo the
+    ``period``. ``series`` and ``columns`` give each cell's row and column, and broadcast.
+    """
     n_steps = values.shape[1]
     same_phase = columns - period * ((columns - n_steps) // period + 1)
     forecasts = _carried_forward(values, period)[series, same_phase.clip(0)]

@@ -2,6 +2,9 @@
 
 A *series* is the rows that share their values in some columns, such as a shop and an item. Those
 values are its *name*. Without such columns, all rows are one series.
+
+A *block* is a chunk of rows, with a matrix ``X`` of numbers and a ``time`` for each row. Dates are
+seconds since 1970, and a `TimeAxis` numbers times as *steps*.
 """
 
 from dataclasses import dataclass, replace
@@ -22,15 +25,17 @@ from daskelm._terms.series.time_axis import MAX_STEPS_PER_ROW, TimeAxis
 MISSING_NAME = -1e300  # stands for a missing value in a name, since NaN equals nothing
 _MAX_CANDIDATES = 8  # columns that are tried together
 _MAX_NAMING_COLUMNS = 3
-# Two rows of one series never have the same time. That shows if by chance this many pairs would,
-# and no more than this share of those do.
+# Two rows of one series never have the same time. So columns name series if, by chance, at least
+# this many pairs of rows would share both name and time, and at most this share of that number do.
 _TELLING_PAIRS, _FEW_PAIRS = 5, 0.05
 _MIN_ROWS_PER_SERIES = 2  # on average
 _DAYS_IN_A_WEEK = 7
 ALL_WEEKDAYS = 2**_DAYS_IN_A_WEEK - 1
-# A series has ended if it is silent for so many seasons and for so many of its usual pauses.
+# A series has ended if it has had no row for this many seasons, and also for this many times the
+# mean interval between its rows.
 _SILENT_SEASONS, _SILENT_PAUSES = 2, 10
-# A series is closed on a weekday if it has had none in so many weeks, and this share of its others.
+# A series is closed on a weekday if it has had no row on that day in at least this many weeks,
+# though it has rows at this share of the steps on its other weekdays.
 _MIN_WEEKS, _MIN_OPEN_SHARE = 4, 0.8
 
 
@@ -56,29 +61,33 @@ def weekday_bits(times: Floats) -> Ints:
 
 
 def find_series(sample: Block, columns: Columns, n_rows: int) -> tuple[int, ...]:
-    """Return the fewest columns within whose values no two rows have the same time, or none."""
+    """Return the fewest columns within whose values no two rows have the same time, or none.
+
+    ``sample`` is a random sample of the table, which has ``n_rows`` in all.
+    """
     if sp.issparse(sample.X):
         return ()
     times = groups_of(sample.time)
-    same_time = _n_equal_pairs(times)
-    if same_time < _FEW_PAIRS * len(times):  # But for slips, and the hour that autumn repeats.
+    n_same_time = _n_equal_pairs(times)
+    # Even one series repeats a few times, by mistake or when the clocks go back in autumn.
+    if n_same_time < _FEW_PAIRS * len(times):
         return ()
     all_pairs = len(times) * (len(times) - 1) / 2
     # A column that is the same for all rows of a time, such as the weather, cannot tell them apart.
     candidates = [
         column
         for column in _candidates(sample.X, columns)
-        if _n_equal_pairs(groups_of(names_of(sample.X, (column,)), times)) < same_time
+        if _n_equal_pairs(groups_of(names_of(sample.X, (column,)), times)) < n_same_time
     ]
     for size in range(1, _MAX_NAMING_COLUMNS + 1):
         fitting = []
         for chosen in combinations(candidates if size == 1 else candidates[:_MAX_CANDIDATES], size):
             series = groups_of(names_of(sample.X, chosen))
             n_series = series.max() + 1
-            by_chance = same_time * _n_equal_pairs(series) / all_pairs
+            by_chance = n_same_time * _n_equal_pairs(series) / all_pairs
             n_clashes = _n_equal_pairs(groups_of(series, times))
             is_telling = by_chance >= _TELLING_PAIRS and n_rows >= _MIN_ROWS_PER_SERIES * n_series
-            # Series that are emptier are not looked for: they are users or the like.
+            # Groups that have rows at fewer of the times are users or the like, and not series.
             is_dense = n_series * (times.max() + 1) <= MAX_STEPS_PER_ROW * n_rows
             if is_telling and is_dense and n_clashes <= _FEW_PAIRS * by_chance:
                 fitting.append((n_series, chosen))
@@ -88,7 +97,10 @@ def find_series(sample: Block, columns: Columns, n_rows: int) -> tuple[int, ...]
 
 
 def _candidates(X: Floats, columns: Columns) -> list[int]:
-    """Return the categories and then the columns of whole numbers, each by most values first."""
+    """Return the categories and then the columns of whole numbers, each by most values first.
+
+    Times are left out, as are numbers that follow the time (``trends``) or must be monotone.
+    """
 
     def may_name(column: int) -> bool:
         is_free = column not in columns.trends and column not in columns.monotone
@@ -103,6 +115,7 @@ def _candidates(X: Floats, columns: Columns) -> list[int]:
 
 
 def _n_equal_pairs(groups: Ints) -> float:
+    """Return how many pairs of rows have the same group number."""
     counts = np.bincount(groups)
     return float(counts @ (counts - 1.0) / 2)
 
@@ -142,11 +155,13 @@ class SeriesIndex:
         return names
 
     def of_names(self, names: Floats) -> Ints:
+        """Return the series of each row of names. An unknown one gets the number after the last."""
         codes = self.code_of(names)
         places = np.searchsorted(self.codes, codes).clip(max=len(self) - 1)
         return np.where(self.codes[places] == codes, places, len(self))
 
     def code_of(self, names: Floats) -> Floats:
+        """Return the code of each row of names, or NaN if one of its values is unknown."""
         codes = np.zeros(len(names))
         for column, known in zip(names.T, self.values, strict=True):
             ranks = np.searchsorted(known, column).clip(max=len(known) - 1)
@@ -165,9 +180,9 @@ class Catalogue:
     values : array of shape (n_series, n_naming_columns + n_attributes)
         The values of those columns in one of its rows.
     first, last, n_rows
-        When it has rows, and how many.
+        The times of its first and its last row, and the number of its rows.
     weekdays
-        The `weekday_bits` of all its rows.
+        The bitwise or of the `weekday_bits` of its rows.
     varies : array of shape (n_naming_columns + n_attributes,)
         Whether a column has other values in other rows of some series.
     """
@@ -239,7 +254,7 @@ class Catalogue:
         return np.r_[self.last, -np.inf][self.index.of_names(names)]
 
     def has_ended(self, axis: TimeAxis, period: int) -> Bools:
-        """Return for each series whether it has clearly had its last row, given its season."""
+        """Return whether each series has clearly ended, given a season of ``period`` steps."""
         first, last = axis.steps(self.first), axis.steps(self.last)
         pauses = ((last - first) / (self.n_rows - 1).clip(1)).clip(1)
         return axis.last_step - last > np.maximum(_SILENT_SEASONS * period, _SILENT_PAUSES * pauses)
@@ -262,7 +277,7 @@ class Catalogue:
         return np.where(is_telling, self.weekdays, ALL_WEEKDAYS)
 
     def without_varying(self) -> "Catalogue":
-        """Return the catalogue without the attributes that vary, which would be one row's."""
+        """Return the catalogue without the attributes that vary within some series."""
         is_fixed = ~self.varies
         return replace(
             self,

@@ -1,16 +1,19 @@
 """A forecast as a weighted mean of several ways to make one.
 
 The *static* terms are the parts of the model that have no memory of a series. They have learned
-what the inputs and the calendar do to all series. A series' *adjusted* targets are its targets
-less their effect, or divided by it. A *state* is a forecast of those. A *distance* is a number of
-steps ahead. The *ways* to forecast are, in this order:
+what the inputs and the calendar do to all series. Their *score* is their output before the inverse
+link function, and their *effect* is what that adds to a series' level, or multiplies it by. A
+series' *adjusted* targets are its targets less that effect, or divided by it. A *state* is a
+forecast of the adjusted targets. A *distance* is a number of time steps ahead. The *ways* to
+forecast are, in this order:
 
-1. a bank of exponential smoothers of the targets themselves, which knows no inputs;
+1. a *bank* (an ensemble) of exponential smoothers of the targets themselves, which knows no inputs;
 2. such a bank of the adjusted targets, to which the static terms' effect is added back;
-3. the same with each *slow level* of those, an exponential mean with a long half-life;
+3. likewise each *slow level*, an exponential mean of the adjusted targets with a long half-life;
 4. the static terms alone.
 
-Where 3 or 4 lies very far from 2, it is outdated, and 2 takes its place.
+Where 3 or 4 lies very far from 2, it is outdated, and 2 takes its place. A `Forecaster` holds one
+bank with its slow levels, for all series.
 
 Series and outputs are flattened here: output ``k`` of series ``s`` has row ``s * n_outputs + k``.
 A *history* has shape (2, n_rows, n_steps): the targets and the adjusted targets, or NaN if unknown.
@@ -42,11 +45,11 @@ _MIN_RATIO = 1e-6  # stands for a forecast of zero under a logarithm
 _MAX_LOG_ODDS = 4.0  # by which a series may differ from the static terms
 _HUBER_THRESHOLD = 3.0
 _MAX_ERROR = 1e3  # A series that has been constant has errors beyond any scale.
-_MIN_ERROR = 1e-4  # It may also have none at all.
+_MIN_ERROR = 1e-4  # Such a series may also have no error at all.
 _REWEIGHTINGS = 3
 # Backtests have few independent errors, so the weights are drawn towards equal ones.
 _EVEN_PRIOR = 0.03  # as a share of the squared error
-_SUM_TO_ONE = 1e3  # the weight of that constraint as an equation
+_SUM_TO_ONE = 1e3  # the weight of the equations which say that the ways' weights add up to one
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,7 @@ class Coupling:
         """Return the rows' targets and the effects of their static scores, allowing for offsets."""
         if self.has_identity_link:
             return rows.y - with_offsets(np.zeros(1), rows), self.effects(scores)
+        # Classes are coded as -1 and 1.
         targets = (rows.y + 1) / 2 if self.kind == "logit" else rows.y
         if self.shift is not None:
             targets = targets.clip(0) + self.shift
@@ -110,6 +114,7 @@ class Coupling:
         return targets / np.where(effects > least, effects, np.nan)
 
     def means(self, states: Floats, effects: Floats) -> Floats:
+        """Return the forecasts of the mean target that these states and effects make."""
         return states * effects.clip(0) if self.is_relative else states + effects
 
     def intercepts(self, states: Floats) -> Floats:
@@ -141,10 +146,11 @@ class Mixture:
     Attributes
     ----------
     forecasters
-        That of the `TARGETS`, that of the `ADJUSTED` targets, or both. The ways of one that is
-        absent have no weight.
+        The forecaster of the `TARGETS`, that of the `ADJUSTED` targets, or both, under those keys.
+        The ways that an absent forecaster would supply have no weight.
     weights : array of shape (2, n_ways)
-        One step ahead and at the horizon. In between they go by the distance's logarithm.
+        The ways' weights one step ahead and at the horizon. In between, they are interpolated in
+        the distance's logarithm.
     """
 
     coupling: Coupling
@@ -161,9 +167,12 @@ class Mixture:
         horizon: int,
         unit: float,
     ) -> "Mixture":
-        """Fit a `Forecaster` with this ``unit`` to each part of a history that is ``followed``.
+        """Fit a `Forecaster` to each part of a history that is in ``followed``.
 
-        Until `weighted` is called, the first way that exists has all the weight.
+        ``followed`` maps `TARGETS` or `ADJUSTED` to values of shape (n_rows, n_steps), which begin
+        at ``first_step``. ``periods`` are the seasons' lengths in steps. ``unit`` is a small change
+        of a value, which sets a floor under the expected errors. Until `weighted` is called, the
+        first way that exists has all the weight.
         """
         slow_bank = Bank(periods, _LONG_HORIZON * _SLOW_HALF_LIVES[-1:], _RESTART_ERRORS)
         if horizon >= _LONG_HORIZON:  # Far ahead, a departure from the usual level seldom lasts.
@@ -215,7 +224,10 @@ class Mixture:
         return intercepts, state if self.coupling.kind == "multiply" else np.ones(1)
 
     def error_sizes(self) -> Floats:
-        """Return the mean absolute errors and the smoothing rates, each (n_series, 2 banks)."""
+        """Return the mean absolute errors and the smoothing rates, in shape (2, n_rows, 2).
+
+        The last axis runs over the two banks, with NaN for one that is absent.
+        """
         sizes = np.full((2, len(self.first.states), 2), np.nan)
         for way, forecaster in self.forecasters.items():
             sizes[..., way] = forecaster.error_sizes()
@@ -241,9 +253,10 @@ class Mixture:
     ) -> "Mixture":
         """Return the mixture whose weights minimise Huber's loss of the mixed error.
 
-        ``errors`` has shape (n_rows, n_outputs, n_ways). The weights are not negative and add up
-        to one, at either distance. The last way, which has no state at all, gets weight only if
-        the static terms have learned the series' levels too, which ``is_centred`` says.
+        ``errors``, of shape (n_forecasts, n_outputs, n_ways), come from backtests. ``distances``
+        and ``row_weights`` have shape (n_forecasts,). The near weights and the far ones are not
+        negative, and each add up to one. The last way, which has no state at all, gets weight only
+        if ``is_centred``: if the static terms have learned the series' levels too.
 
         There are two ``penalties``, as shares of the squared error: on the square of the first
         way's weight, and on that of all the other ways' together.

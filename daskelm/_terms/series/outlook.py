@@ -1,4 +1,11 @@
-"""What a model with a time keeps beside its terms: its series, and the size of their errors."""
+"""What a forecasting model keeps beside its weights: its series, and the size of their errors.
+
+A *series* is the rows that share their values in some columns, such as a shop and an item. A
+`TimeAxis` numbers times as *steps*, and a *distance* is how far ahead a forecast looks. The model's
+*terms* are the parts that compute its predictions. One of them, a `SeriesForecast`, follows each
+series with exponential smoothers. *Backtests* are forecasts of the training rows from earlier
+times.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -15,8 +22,9 @@ from daskelm._terms.series.time_axis import TimeAxis
 
 _MAX_GROUPED_KEYS = 4
 _MIN_VALUES_FOR_A_SCALE = 3
-_MOST_ROWS = 0.75  # Stamps that scatter around midnight put only half of the rows on another day.
-_LONG_WEEKEND = 3 * DAY  # by which a monthly stamp may move to a business day
+# Timestamps that scatter around midnight put only half of the rows on another day, and must pass.
+_MOST_ROWS = 0.75
+_LONG_WEEKEND = 3 * DAY  # by which a monthly timestamp may move to a business day
 
 
 @dataclass(frozen=True)
@@ -25,15 +33,17 @@ class SeriesErrors:
 
     Attributes
     ----------
+    index
+        Maps a row of X to the number of its series, which is its row in these arrays.
     naive : array of shape (n_series + 1, n_outputs)
         The mean absolute error of the seasonal naive forecast in training, which MASE divides by.
     scales : array of shape (n_series + 1, n_outputs)
-        The usual error one step ahead, in which unit a model's residuals are kept. It is ``None``
-        if the series' errors are not told apart, and so are the next two.
+        The usual error one step ahead, which is the unit of the residuals that the model keeps.
+        It is ``None``, as are ``rates`` and ``lags``, if series get no error sizes of their own.
     rates : array of shape (n_series + 1,)
         The smoothers' level rate. The higher it is, the faster errors grow with the distance.
     lags : array of shape (n_series + 1,)
-        How many steps before the last one each series ended. Its errors grow from there.
+        How many steps before the end of training each series ended. Its errors grow from there.
     """
 
     index: SeriesIndex
@@ -49,13 +59,14 @@ class SeriesErrors:
 
     def with_scales_of(self, term: SeriesForecast) -> "SeriesErrors":
         """Return the errors with the sizes that the term's smoothers have seen."""
-        assert term.posterior
+        assert term.posterior  # This holds the smoothers, which a model keeps for its updates.
         mixture = term.posterior.mixture
         scales, rates = mixture.mixed(mixture.error_sizes()).reshape(2, len(self.index), -1)
-        # One or two values show no error. It is then as large, beside the level, as the others'.
+        # One or two values show no error. Such a series' error is taken to be at least the share of
+        # its level that is usual among the other series.
         states = mixture.first.states
         is_young = states.n_values.reshape(scales.shape) < _MIN_VALUES_FOR_A_SCALE
-        # Series that are all alike share one curve.
+        # These are the farthest forecasts. If they are equal for all series, only one is stored.
         forecasts = np.broadcast_to(term.intercepts.heights[: len(scales), -1], scales.shape)
         levels = np.abs(forecasts)
         is_known = ~is_young & (levels > 0)
@@ -68,11 +79,12 @@ class SeriesErrors:
 
 
 def groupings(within: Ints, keys: Floats) -> Iterator[tuple[frozenset[int], Ints]]:
-    """Yield subsets of a forecast's keys, each with the groups of rows that agree in those keys.
+    """Yield subsets of the columns of ``keys``, each with the rows' group numbers under it.
 
-    ``keys`` has the series' columns and then the time. The rows of a group have a part of their
-    errors in common, and also agree in ``within``. The last subset has one key more, the row's own
-    number, and so stands for the part that no two rows share.
+    ``keys``, of shape (n_rows, n_keys), has the columns that name a series and then the time. The
+    rows of a group agree in the subset's columns and in ``within``, of shape (n_rows,), and have a
+    part of their errors in common. The last subset has one key more, the row's own number, and so
+    stands for the part that no two rows share.
     """
     n_rows, n_keys = keys.shape
     subsets = [(), (n_keys - 1,), tuple(range(n_keys - 1)), tuple(range(n_keys))]
@@ -88,9 +100,11 @@ class ErrorGrowth:
     """How errors grow with the distance ahead.
 
     Their variance rises in a straight line, by ``per_step`` for all series. It is also multiplied
-    by that of a smoother with the series' own rate, to the ``rate_power``. In models of format 3,
-    which have no scale for each series, errors follow the ``size_power`` of any prediction above
-    the ``small`` one.
+    by the growth in variance of an exponential smoother with the series' own rate, raised to
+    ``rate_power``.
+
+    Models from files of format 3 have no scale for each series. Their errors are multiplied by
+    ``(abs(prediction) / small) ** size_power`` wherever that ratio is above one.
     """
 
     per_step: float = 0.0
@@ -113,7 +127,7 @@ class Outlook:
     series
         The columns that name a series.
     catalogue
-        The series and their fixed attributes, or ``None`` once it is unknown which go on.
+        The series and their fixed attributes, or ``None`` if it is unknown which still run.
     naive_period
         The steps in the season that the seasonal naive forecast repeats.
     has_repeated_steps
@@ -121,7 +135,8 @@ class Outlook:
     error_shares
         The shares of the errors' variance that belong to each of the `groupings`.
     by_distance : array of shape (3, n_points)
-        Distances ahead, in units of time, and the backtests' and the naive forecast's errors there.
+        Distances ahead in units of time, the model's RMSE or accuracy in the backtests at each, and
+        the same for the naive forecast.
     """
 
     axis: TimeAxis
@@ -146,7 +161,7 @@ class Outlook:
         times = times[~np.isnan(times)]
         nearest = axis.times(axis.steps(times))
         dates, nearest_dates = day_number(np.array([times, nearest])).astype("M8[D]")
-        if axis.days:
+        if axis.days:  # The steps fall on fixed days of the month.
             is_off = dates.astype("M8[M]") != nearest_dates.astype("M8[M]")
             is_off |= np.abs(times - nearest) > _LONG_WEEKEND
         elif axis.step_length >= WEEK:  # Each series may have a weekday of its own.
@@ -163,7 +178,11 @@ class Outlook:
         )
 
     def error_sizes(self, X: Matrix, means: Floats) -> tuple[Floats, Floats]:
-        """Return the rows' scales, of the shape of ``means``, and the factor for their distance."""
+        """Return the rows' usual errors, and the factors by which those grow with their distance.
+
+        ``means``, the predictions, and the errors have shape (n_rows, n_outputs). The factors have
+        shape (n_rows,). A row without a time is taken to lie half a horizon ahead.
+        """
         axis, errors, growth = self.axis, self.errors, self.growth
         distances = np.full(X.shape[0], axis.horizon / 2)
         if axis.column is not None:

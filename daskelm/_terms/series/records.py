@@ -1,8 +1,9 @@
 """How the classes of a forecast are stored in files. Each class documents its own fields.
 
-A `record` gives a class's tag in the file, and the fields that are saved. A keyword is a stored key
-whose field has another name. `RECORDS` are for model files, and `PASS_RECORDS` for the results of
-passes over the rows, which checkpoints hold.
+A `record` gives a class's tag in the file, and then the fields that are saved under their own
+names. A keyword argument ``key="field"`` saves a field under another key. `RECORDS` are for model
+files. `PASS_RECORDS` are for the results of a pass over the rows, which a checkpoint saves so that
+an interrupted fit can resume. The classes from ``format_3`` serve only to load older model files.
 """
 
 from daskelm._data.records import Record, record

@@ -1,4 +1,9 @@
-"""Which seasons the series have, and what public holidays do to them."""
+"""Which seasons the series have, and what public holidays do to them.
+
+A `TimeAxis` numbers times as *steps*, and a *period* is a season's length in steps. A *history*
+holds the series' values, with a row for each series and output, a column for each step of a
+`CellGrid`, and NaN where a value is missing.
+"""
 
 from dataclasses import dataclass
 
@@ -22,7 +27,8 @@ def find_periods(values: Floats, axis: TimeAxis) -> tuple[int, ...]:
 
     ``values`` has shape (n_series, n_steps), with NaN where a value is missing.
     """
-    periods = axis.calendar_periods  # Updates may bring the first cycles of one that is too long.
+    # A calendar period is kept even if the series are too short for it, since updates extend them.
+    periods = axis.calendar_periods
     max_lag = min(int(np.median(np.isfinite(values).sum(axis=1))) // MIN_CYCLES, MAX_PERIOD)
     if max_lag < 2 or not axis.is_regular:
         return tuple(sorted(periods))
@@ -41,16 +47,20 @@ def find_periods(values: Floats, axis: TimeAxis) -> tuple[int, ...]:
     needed = max(_MIN_STRENGTH, _NOISE_LEVEL / np.sqrt(np.isfinite(values).sum()))
     if strengths.max() > max(explained, 0) + needed:
         first = int(np.argmax(strengths >= _NEARLY_AS_STRONG * strengths.max()))
-        # The period lies before any multiple of that lag. Its own multiples tell it most exactly.
+        # The peak may lie a little after the first strong lag, but well before twice that lag. The
+        # correlation at a candidate's multiples tells the period most exactly.
         candidates = range(first, min(first + (first + 1) // 2, max_lag + 1))
         periods[1:] = [max(candidates, key=correlation_at_multiples)]
     return tuple(sorted(set(periods)))
 
 
 def _lagged_products(values: Floats) -> tuple[Floats, Floats]:
-    """Return for each lag from zero on the sum of the series' products, and their number."""
+    """Return for each lag from zero on the sum of ``x[t] * x[t + lag]``, and its number of terms.
+
+    The sums run over all series, and both results have shape (n_steps,).
+    """
     is_known, n_steps = ~np.isnan(values), values.shape[1]
-    # Each series loses its straight line, and gets a variance of one.
+    # Each series has its linear trend removed, and is scaled to a variance of one.
     counts = is_known.sum(axis=1, keepdims=True).clip(1)
     steps = np.where(is_known, np.arange(n_steps), np.nan)
     steps, centred = (
@@ -70,14 +80,15 @@ def _lagged_products(values: Floats) -> tuple[Floats, Floats]:
 class Holidays:
     """The public holidays of a ``region``, such as "US" or "DE-BY", and their effects.
 
-    Smoothers and other terms skip the holidays. A forecast for one is multiplied by its factor.
+    The rest of the model is trained without the holidays. A forecast for a holiday is then
+    multiplied by that holiday's factor.
 
     Attributes
     ----------
     names
         The holidays that the training rows span.
     factors : array of shape (n_series * n_outputs, n_holidays + 1)
-        The ratio of a series' value on each to that on the same weekday a week before and after.
+        The ratio of a series' value on each holiday to its mean a week before and a week after.
         The last column, of ones, is for any other day.
     """
 
@@ -103,9 +114,10 @@ class Holidays:
         return np.where(self.numbers(grid.axis, grid.steps) < 0, history, np.nan)
 
     def factors_in(self, values: Floats, grid: CellGrid) -> Floats:
-        """Return the ``factors`` that the targets of a history show. It may lack the last steps.
+        """Return the ``factors`` that a history of targets shows.
 
-        Each series' own effect is drawn towards the mean of all, as by one more occurrence.
+        ``values`` may lack the grid's last steps. Each series' own effect is shrunk towards the
+        mean of all series, which counts as one more occurrence of the holiday.
         """
         axis, n_rows = grid.axis, len(values)
         numbers = self.numbers(axis, grid.steps[: values.shape[1]])
@@ -130,7 +142,10 @@ class Holidays:
 
 
 def _names_by_step(region: str, axis: TimeAxis, steps: Ints) -> list[str]:
-    """Return the name of the holiday at each step, or "". A weekly step has the nearest days'."""
+    """Return the name of the holiday at each step, or "".
+
+    With steps of two days or more, a holiday belongs to the step that is nearest to it.
+    """
     require("holidays", "`holidays`")
     import holidays
 

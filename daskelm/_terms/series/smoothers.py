@@ -1,11 +1,15 @@
 """A bank of exponential smoothers for each series, averaged by their recent errors on it.
 
-A smoother follows a level and a damped trend (Holt's method) of the values less a season. The
-bank has one for every combination of a level rate, a trend rate and a kind of season. So a closed
-shop, a step and a steady trend each find one that suits them, and no parameter has to be fitted.
-Smoothers with the same kind of season share it, which keeps a series' state small.
+A smoother follows a level and a damped trend (Holt's method) of the values less a season. A *rate*
+is a smoothing parameter, and a *kind* of season is a period, a rate, and whether it multiplies or
+adds. The bank has a smoother for every combination of a level rate, a trend rate and a kind of
+season. So a closed shop, a jump and a steady trend each find one that suits them, and no parameter
+has to be fitted. Smoothers with the same kind of season share one estimate of it, which keeps a
+series' state small.
 
-Nothing here passes from one series to another. A model of several outputs has a series for each.
+Time is counted in whole *steps*. In shapes, ``n_rates`` counts the pairs of a level rate and a
+trend rate. Nothing here passes from one series to another. A model of several outputs has a series
+for each.
 """
 
 from collections.abc import Sequence
@@ -32,16 +36,20 @@ _MAX_ZERO_SHARE = 0.05  # With more values at or below zero, ratios to the level
 _ERROR_CYCLES, _ERROR_STEPS = 6, 30
 _WEIGHT_POWER = 8  # A smoother with 10% more error than the best gets about half its weight.
 _MIN_RELATIVE_ERROR = 1e-9  # of the level, so that a constant series has a scale too
-# A value is wild if it lies so many times the range of those before it beyond that range. It is
-# skipped, unless the value before it was skipped too: then the series has moved.
+# A value is wild if it lies beyond the range of the earlier values by this many times their range,
+# or their largest magnitude if that is more. It is skipped, unless the value before it was skipped
+# too: then the series has moved.
 _WILD_RANGES = 4.0
 _VALUES_BEFORE_WILD = 10
-# The smoothers without a trend at the second and the third level rate. One tells whether a slow
-# level is outdated, which then restarts at the other.
+# These index the smoothers without a trend at the second and the third level rate. A slow level
+# (see `Bank`) that is far from the level of the first is outdated, and restarts at that of the
+# second.
 _WATCHING, _RESTARTING = len(TREND_RATES), 2 * len(TREND_RATES)
 _MAX_FLOAT64_SERIES = 5000
 
-# The columns of `States.counters`. If the last value seen was skipped, `_LAST_STEP` is earlier.
+# These are the columns of `States.counters`. `_LAST_STEP` is the step of the last value that was
+# used, and `_LAST_SEEN` that of the last value, used or skipped. `_ERROR_WEIGHT` is the total
+# weight in the running mean of the errors.
 (_N_VALUES, _FIRST_STEP, _LAST_STEP, _ERROR_WEIGHT, _N_NOT_POSITIVE, _LOW, _HIGH, _LAST_SEEN) = (
     range(8)
 )
@@ -54,12 +62,12 @@ def table_dtype(n_series: int) -> type:
 
 @dataclass(frozen=True)
 class Bank:
-    """The kinds of season that the smoothers have, of which the first is none.
+    """The design of a bank: which kinds of season its smoothers have. The first kind is no season.
 
-    ``periods`` are the numbers of steps in the cycles. Beside the smoothers, each series has plain
-    levels with the ``slow_half_lives``, in steps, for steady series and far forecasts. Such a
-    level starts anew once it is ``restart_errors`` times the usual error from the recent values,
-    or never if that is zero.
+    ``periods`` are the numbers of steps in the cycles. Beside the smoothers, each series has *slow
+    levels* for steady series and far forecasts: exponential means with the ``slow_half_lives``, in
+    steps. A slow level starts anew once it is ``restart_errors`` times the usual error from the
+    recent values, or never if that is zero.
     """
 
     periods: tuple[int, ...]
@@ -75,6 +83,7 @@ class Bank:
 
     @property
     def n_families(self) -> int:
+        """The number of columns of `BankForecasts.families`."""
         return len(self.kinds[0]) + len(LEVEL_RATES) + len(TREND_RATES)
 
     def new_states(self, n_series: int) -> "States":
@@ -88,9 +97,10 @@ class Bank:
         )
 
     def advance(self, states: "States", values: Floats, first_step: int) -> None:
-        """Run the states on in place, over ``values`` of shape (n_series, n_steps).
+        """Advance the states in place, over ``values`` of shape (n_series, n_steps).
 
-        NaN is a missing value. A series ignores the steps that it has passed already.
+        ``first_step`` is the step of the first column, and NaN is a missing value. A series ignores
+        the steps that it has passed already.
         """
         slow_decays = 0.5 ** (1 / self.slow_half_lives)
         values = np.ascontiguousarray(values, float)
@@ -138,10 +148,11 @@ class Bank:
         )
 
     def weights(self, states: "States") -> tuple[Floats, Floats, Floats]:
-        """Return the weights of shape (n_series, n_kinds, n_rates), and two means under them.
+        """Return the smoothers' weights, of shape (n_series, n_kinds, n_rates), and two means.
 
-        Those have shape (n_series,). One is the mean absolute error one step ahead, and the other
-        the level rate, which tells how fast a series wanders.
+        Both means use these weights, and have shape (n_series,). The first is of the absolute
+        errors one step ahead, and the second of the level rates, which tells how fast a series
+        wanders.
         """
         level_size = np.abs(states.smoothers[:, 0, 0]).mean(axis=1)
         floor = _MIN_RELATIVE_ERROR * level_size + np.finfo(np.float32).tiny
@@ -177,8 +188,8 @@ class States:
         What each step of a cycle adds, or its factor less one. NaN if it has had no value.
     slow : array of shape (n_series, 2, n_half_lives)
         The slow levels, and the weight of the values behind each.
-    counters
-        The number of values, their range, and the first and last steps.
+    counters : array of shape (n_series, 8)
+        The number of values, their range, the first and last steps, and the like.
     """
 
     smoothers: Floats
@@ -199,7 +210,7 @@ class States:
         return cls(*map(np.concatenate, by_field))
 
     def compact(self, n_series: int) -> "States":
-        """Return the states for storing, in float32 if they are part of so many series."""
+        """Return the states for storing, partly in float32 if the model's ``n_series`` is large."""
         dtype = table_dtype(n_series)
         return replace(
             self, smoothers=self.smoothers.astype(dtype), seasons=self.seasons.astype(dtype)
@@ -285,7 +296,7 @@ def _advance(
     slow: Floats,
     counters: Floats,
 ) -> None:
-    """Do `Bank.advance` on the arrays of `Bank.kinds` and of `States`."""
+    """Do `Bank.advance` on the arrays of `Bank.kinds` and of `States`, compiled by Numba."""
     season_starts = np.cumsum(periods) - periods
     for series in range(len(values)):
         counter = counters[series]

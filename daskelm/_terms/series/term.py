@@ -1,13 +1,18 @@
-"""The term that holds each series' forecast.
+"""The last term of a forecasting model, which holds each series' forecast.
 
-Its score is ``intercept + slope * (the earlier terms' score)``. Those terms are called *static*,
-since they have no memory of a series. Intercept and slope depend on the row's series and step, and
-are read from tables. So predicting is a look-up.
+A model is a sequence of *terms*, which together compute a row's *score*: its prediction before the
+inverse link function. This term makes it ``intercept + slope * (the earlier terms' score)``. The
+earlier terms are called *static*, since they have no memory of a series. Intercept and slope depend
+on the row's series, which a `SeriesIndex` numbers, and on its time, which a `TimeAxis` numbers as a
+*step*. Both are read from tables, so predicting is a look-up.
 
 The tables' past is each series' *slow level*, a smooth curve through its history. Their future is
 filled by a `Mixture`, a weighted mean of several *ways* to forecast, such as *banks* (ensembles) of
 exponential smoothers. Its `Coupling` says whether a level adds to the static score or multiplies
 it. The smoothers are kept only for an update, which feeds them the new rows.
+
+``X_in_range`` is X with its values moved into the training range. Other terms read it, but this one
+does not.
 """
 
 from abc import abstractmethod
@@ -36,7 +41,8 @@ from daskelm._terms.series.time_axis import TimeAxis
 if TYPE_CHECKING:
     from daskelm._math.onnx_graph import Value
 
-# The tables reach so many horizons ahead, if those steps then take no more than so many entries.
+# The tables reach one horizon ahead, and up to this many while those steps fit in this many
+# entries.
 _HORIZONS_AHEAD = 4
 _MAX_TABLE_ENTRIES = 2**20
 _BATCH_ENTRIES = 2**16
@@ -68,13 +74,13 @@ class Curves:
 
 @dataclass(frozen=True)
 class SeriesState:
-    """What an update needs in order to run the series on.
+    """What an update needs in order to advance the series' smoothers over new rows.
 
     Attributes
     ----------
     past
         Each series' slow level over the training steps, relative to which the static terms were
-        fitted. It is the `Coupling`'s state there.
+        fitted. For past steps, it takes the place of the mixture's forecast.
     deviations : array of shape (n_series, n_outputs)
         How far each series varied around that level, or ``None`` if no level was taken out.
     """
@@ -93,17 +99,17 @@ class SeriesTerm(Term):
     @property
     @abstractmethod
     def time_column(self) -> int | None:
-        """The input that holds the time."""
+        """The position of the column of X that holds the time, if one does."""
 
     @abstractmethod
     def state_for_update(self, axis: TimeAxis, loss: Loss, coupling: Coupling) -> SeriesState:
-        """Return the state from which an update runs the series on.
+        """Return the state from which an update advances the series.
 
         The arguments are the model's axis and loss, and the coupling that the new rows suggest.
         """
 
     def solve(self, rows: TrainingRows, prior: Prior) -> Self:
-        """Return the term as it is. Its series are not solved, but are run on in time order."""
+        """Return the term as it is. It has no weights to solve: its smoothers advance in time."""
         return self
 
     def scaled(self, factors: Floats) -> Self:
@@ -111,6 +117,7 @@ class SeriesTerm(Term):
 
     @property
     def column_shares(self) -> dict[int, float]:
+        """The columns of the series and the time, each with an equal share in the term."""
         columns = [*self.index.columns, *([] if self.time_column is None else [self.time_column])]
         return {column: 1 / len(columns) for column in columns}
 
@@ -129,14 +136,15 @@ def series_term_of(terms: Sequence[Term]) -> SeriesTerm | None:
 class SeriesForecast(SeriesTerm):
     """Intercepts and slopes for each series and step.
 
-    After the known series comes their mean, which stands for any new one. Beyond the last knot,
-    the last ``period`` steps repeat. A row without a time is taken to lie half a horizon ahead.
-    ``periods`` are those of the seasons that the smoothers follow, and ``posterior`` is what an
-    update starts from.
+    After the known series comes their mean, which stands for any new one. Beyond the last knot, the
+    last ``period`` steps repeat. A row without a time is taken to lie half a horizon ahead.
+    ``periods`` are the lengths in steps of the seasons that the smoothers follow. ``posterior`` is
+    what an update starts from, and is ``None`` in a model that only predicts.
 
     ``lags``, of shape (n_series + 1,), say how many steps before the axis' last one each series
     ended. For the steps in between, a series that lags has a second row at the end of the tables.
-    That holds its forecasts from its own last step, shifted to begin where the others do.
+    That row holds the forecasts from the series' own last step, stored as if that step were the
+    axis' last.
     """
 
     axis: TimeAxis
@@ -170,7 +178,7 @@ class SeriesForecast(SeriesTerm):
         def fill(batch: slice) -> None:
             rows = series[batch, None, None] * n_outputs + np.arange(n_outputs)
             steps, factors = origins[batch, None, None] + distances, np.ones(1)
-            if holidays:  # The last cycle has none, since it will be repeated.
+            if holidays:  # The last cycle gets no holidays, since it will be repeated.
                 numbers = np.where(distances <= n_ahead, holidays.numbers(axis, steps), -1)
                 factors = holidays.factors[rows, numbers]
             intercepts[batch, n_past:], slopes[batch, n_past:] = mixture.score_coefficients(
@@ -201,6 +209,7 @@ class SeriesForecast(SeriesTerm):
 
     @property
     def usual_step(self) -> int:
+        """The step that is assumed for a row without a time."""
         return self.axis.last_step + (self.axis.horizon + 1) // 2
 
     @cached_property
@@ -231,7 +240,11 @@ class SeriesForecast(SeriesTerm):
     def added_contributions(
         self, shares: Floats, earlier: Floats, X: Floats, X_in_range: Floats, reference: Floats
     ) -> Floats:
-        """Scale the earlier shares to each row's series, and add those of the series and time."""
+        """Scale the earlier terms' Shapley values by the slopes, and add the series' and time's.
+
+        ``shares`` are those values, of shape (n_rows, n_outputs, n_columns). They are relative to
+        the ``reference`` row, to which the earlier terms give the score ``earlier``.
+        """
         slopes = self.slopes(*self.places_of(X))
         of_series = self._shapley(partial(self.added_to, earlier), X, X_in_range, reference)
         return slopes[..., None] * shares + of_series

@@ -1,10 +1,10 @@
 """The time axis of a table: its steps, its calendar, and the times that come next.
 
-Times are seconds on the local clock if they are dates, and otherwise any numbers. The axis numbers
-them as *steps*. Its pattern is a cycle with one or more slots: one slot every hour, five every week
-for business days, three every thirteen weeks for a 4-4-5 calendar, or two every month. A time
-belongs to the nearest slot, so stamps may be a little late. A *closed* slot, such as a Sunday,
-usually has no rows and is no step.
+Times are seconds since 1970 on the local clock if they are dates, and otherwise any numbers. The
+axis numbers them as *steps*. Its pattern is a cycle with one or more slots: one slot every hour,
+five every week for business days, three every thirteen weeks for a 4-4-5 calendar, or two every
+month. A time belongs to the nearest slot, so timestamps may be a little late. A *closed* slot, such
+as a Sunday, usually has no rows and is no step.
 """
 
 import re
@@ -31,11 +31,13 @@ _MINUTE = HOUR / 60
 LAST_DAY = 31  # stands for the end of any month
 _MAX_LATENESS = 0.05  # the share of a step by which a time may miss its slot
 _MIN_SHARE_ON_TIME = 0.9
-MAX_STEPS_PER_ROW = 20  # With emptier slots, the times count as irregular.
+MAX_STEPS_PER_ROW = 20  # If a pattern has more steps per row of the table, it is rejected.
 _IRREGULAR_STEPS = 2000  # into which irregular times are cut, at most
 _MAX_SLOTS = 2016  # a week of five minutes; a sample cannot tell which finer slots are closed
 MIN_CYCLES = 3  # that must have been seen to tell a closed slot, or a period in the data
-_SELDOM_OPEN = 0.2  # of the usual count; one odd Saturday does not open them all
+# A slot is closed if it has under this share of the median slot's times. So one odd Saturday does
+# not make a step of every Saturday.
+_SELDOM_OPEN = 0.2
 _UNITS = {"month": MONTH, "week": WEEK, "day": DAY, "hour": HOUR, "minute": _MINUTE, "second": 1}
 # Durations are spelled with pandas' symbols or with words. "m" and ISO's "P3M" are left out, since
 # they could be months or minutes.
@@ -50,7 +52,7 @@ class TimeAxis:
     Attributes
     ----------
     column
-        The input that holds the times, if one does.
+        The position of the column of X that holds the times, if one does.
     is_dated, is_regular
         Whether the times are dates, and whether the pattern fits them well enough to be continued.
     cycle, offsets
@@ -83,7 +85,11 @@ class TimeAxis:
 
     @classmethod
     def of(cls, sample: Floats, column: int | None, is_dated: bool, n_rows: int) -> "TimeAxis":
-        """Return the axis that a sample of at least two distinct times follows."""
+        """Return the axis that a sample of at least two distinct times follows.
+
+        ``n_rows`` counts the whole table's rows. If no pattern fits, the axis is not
+        ``is_regular``.
+        """
         times = np.unique(sample)
         span = times[-1] - times[0]
         step = max(float(np.median(np.diff(times))), span / _IRREGULAR_STEPS)
@@ -128,7 +134,7 @@ class TimeAxis:
         return self.time_of(self.last_step)
 
     def n_clock_change_steps(self, n_steps: int) -> int:
-        """Return how many of so many steps a change of the clocks may repeat, or may skip."""
+        """Return how many of ``n_steps`` daylight saving time may repeat, or may skip."""
         if not self.is_dated:
             return 0
         return int(HOUR // self.shortest_step * np.ceil(n_steps * self.step_length / YEAR))
@@ -139,7 +145,7 @@ class TimeAxis:
         return replace(self, first_step=int(steps.min()), last_step=int(steps.max()))
 
     def mark(self, block: Block) -> Block:
-        """Return the block with its ``time`` copied from the column of X that holds the times."""
+        """Return a chunk of rows with its ``time`` copied from the column of X that holds it."""
         if self.column is None:
             return block
         times = column_of(block.X, self.column).astype(float)
@@ -182,6 +188,7 @@ class TimeAxis:
         return times - self.times(self.steps(times))
 
     def _times_in_pattern(self, steps: Ints) -> Floats:
+        """Return the time of each step, before any change of the clocks in the ``zone``."""
         cycles, slots = np.divmod(steps, len(self.offsets))
         if not self.days:
             return self.anchor + cycles * self.cycle + np.array(self.offsets)[slots]
@@ -226,7 +233,7 @@ class TimeAxis:
         return max(step - self.last_step, 1)
 
     def in_words(self, n_steps: int) -> str:
-        """Return the length of so many steps, in the largest unit that it holds twice."""
+        """Return the length of ``n_steps`` as text, such as "1 day" or "36 hours"."""
         # One step of business days is a day, though weekends make the mean step longer.
         length = self.shortest_step if n_steps == 1 else n_steps * self.step_length
         names = [name for name in _UNITS if name != "week"] if self.is_dated else []
