@@ -1,7 +1,13 @@
-"""Forecasts of the panel from earlier origins, which guide a fit and measure its errors.
+"""Forecasts of the training rows from earlier times, which guide a fit and measure its errors.
 
-At each of a few *cuts*, the static terms are solved again and the series' forecasters are fitted,
-from the rows before the cut alone. The states then run on to one or more *origins*, and from each
+The *panel* holds the rows of some whole series. Its ``grid`` lays them out as a matrix, with a row
+for each series and output and a column for each time step. The *static terms* are the parts of the
+model that compute a *score* from the inputs alone. A `Mixture` weighs several *ways* to forecast.
+Its *forecasters* are exponential smoothers, whose *states* follow a *history*: one such matrix of
+the `TARGETS`, and one of the targets `ADJUSTED` for the static terms' effect.
+
+At each of a few *cuts* in time, the static terms are solved again and the forecasters are fitted,
+from the rows before the cut alone. The states then advance to one or more *origins*, and from each
 they forecast the horizon. One such forecast of all the panel's series is a *run*.
 """
 
@@ -30,25 +36,30 @@ _ORIGINS_PER_HORIZON = 4  # Origins that lie closer would only repeat each other
 # A series is forecast only once it has had this share of its values. While it is younger, its
 # errors are far larger than they will be at the end, and would widen all intervals.
 _MIN_SHARE_SEEN = 0.45
-_SMALL_SHARE = 0.1  # the quantile that is a small amount, and the least zeros per positive value
+# This quantile of the positive values is a small amount. Zeros are many if their number exceeds
+# this share of the positive values' number.
+_SMALL_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Runs:
-    """The rows of one or more runs. Arrays have a row for each, and floats then an axis of outputs.
+    """The forecasts of one or more runs.
+
+    Each array has a row for each forecast. Those of floats have the outputs on their second axis.
 
     Attributes
     ----------
     rows
-        Their places in the panel.
+        The positions among the panel's rows of those that were forecast.
     cuts, origins
-        The grid's first column after the cut, and after the origin.
+        The grid's first column that was unknown at the cut, and at the origin.
     distances
         The steps from the origin to the row.
     static, naive, factors
         The static terms' scores, the seasonal naive forecast, and the factors for holidays.
     ways, errors, rates
-        What `Mixture.ways` and `Mixture.error_sizes` gave at the origin. Without states, nothing.
+        What `Mixture.ways` and `Mixture.error_sizes` gave at the origin: each way's forecast, and
+        the smoothers' usual errors and smoothing rates. They are empty if there are no states.
     """
 
     rows: Ints
@@ -78,7 +89,12 @@ class Runs:
 
 @dataclass(frozen=True)
 class Backtester:
-    """Makes the runs of one fit. ``normalisation`` is that of all rows, and is redone at a cut."""
+    """Makes the runs of one fit.
+
+    ``normalisation`` takes each series' level out of the targets. It was fitted to all rows, and is
+    fitted again at each cut. ``periods`` are the smoothers' seasons, and ``naive_period`` is that
+    of the seasonal naive forecast, all in steps.
+    """
 
     panel: Panel
     timing: Timing
@@ -96,12 +112,15 @@ class Backtester:
 
     @property
     def is_out_of_sample(self) -> bool:
-        """Whether the static terms can be had from the rows before a cut. Else all serve."""
+        """Whether static terms exist, or can be solved, that know only the rows before a cut.
+
+        Otherwise the runs use the terms that were fitted to all rows.
+        """
         has_folds = self.timing.is_forward and dense_of(self.fitted.terms).readout.folds
         return bool(self.fitted.rows or has_folds)
 
     def fit_mixture(self, history: Floats) -> Mixture:
-        """Return the forecasters of a history of the panel's series, which has no holidays."""
+        """Return the mixture that is fitted to a history of the panel, without its holidays."""
         grid, coupling = self.panel.grid, self.normalisation.coupling
         # A series that has been zero or constant may yet change, so its errors need a floor.
         if coupling.has_identity_link:
@@ -136,7 +155,7 @@ class Backtester:
             mixture, spacing = None, horizon
             is_wanted &= panel.columns < cut + length
         origins = cut + np.arange(0, length, spacing).astype(int)
-        max_rows, done = max(_MAX_FORECAST_ROWS // (len(origins) * grid.n_outputs), 1), cut
+        max_rows, n_steps_seen = max(_MAX_FORECAST_ROWS // (len(origins) * grid.n_outputs), 1), cut
         for origin in origins.tolist():
             distances = panel.columns - origin + 1
             is_chosen = is_wanted & (distances > 0) & (distances <= horizon)
@@ -151,9 +170,11 @@ class Backtester:
             ways = errors = rates = np.zeros(0)
             if mixture:
                 for way, forecaster in mixture.forecasters.items():
-                    recent = history[way, :, done:origin]
-                    forecaster.bank.advance(forecaster.states, recent, grid.first_step + done)
-                done = origin
+                    recent = history[way, :, n_steps_seen:origin]
+                    forecaster.bank.advance(
+                        forecaster.states, recent, grid.first_step + n_steps_seen
+                    )
+                n_steps_seen = origin
                 # If the time is no input, predictions will not know their distance either.
                 asked = origin + (horizon - 1) // 2 if grid.axis.column is None else columns
                 ways = mixture.ways(series, grid.first_step + asked)
@@ -175,7 +196,7 @@ class Backtester:
     def _static_scores(self, number: int, cut: int) -> Floats | None:
         """Return the panel's scores from static terms that were solved on the rows before a cut."""
         fitted, rows = self.fitted, self.panel.rows
-        if fitted.rows:
+        if fitted.rows:  # Only a fit that tried terms beside the hidden layer keeps these.
             earlier = self._training_rows(rows[rows.time < self.timing.cuts[number]], cut)
             if len(earlier):
                 prior = replace(ZERO_PRIOR, warm_start=False)
@@ -183,7 +204,7 @@ class Backtester:
                 return fitted.scales.multiplied_scores(total_scores(terms, rows.X))
         dense = dense_of(fitted.terms)
         if self.is_out_of_sample and (folds := dense.readout.folds):
-            # A plain ELM has been validated on the same cuts, and has a read-out for each.
+            # A hidden layer alone has been validated on the same cuts, and has a read-out for each.
             for split, coef, intercept in zip(
                 folds.splits, folds.coef, folds.intercept, strict=True
             ):

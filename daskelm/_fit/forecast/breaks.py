@@ -1,11 +1,14 @@
 """Finding structural breaks: times from which the inputs have another effect on the target.
 
-States follow a series' level, but the model's other terms have one set of weights for the whole
-history. After a break they would go on predicting what the many earlier rows did. So they get an
-indicator of the rows after it as a further input, and learn how that interacts with the others.
+Exponential smoothers follow a series' level, but the rest of the model has one set of weights for
+the whole history. After a break it would go on predicting what the many earlier rows did. So it
+gets an indicator of the rows after the break as a further input, and learns how that interacts with
+the other inputs.
 
-A small ELM looks for breaks. It is fitted to the *changes* from each row to the next of its series,
-in which the levels cancel.
+A small ELM looks for breaks, in the *panel*: the rows of some whole series, held in memory as a
+`Block`. It is fitted to the *changes* from each row to the next of its series, in which the levels
+cancel. A `Normalisation` first takes each series' level and size out of the targets. Its
+``coupling`` names the link between targets and scores, such as "log".
 """
 
 from dataclasses import replace
@@ -30,13 +33,19 @@ _MIN_TIMES = 8  # after a break; a shorter change may pass, and leaves no room f
 _N_CANDIDATES = 12
 _CLIPPING_QUANTILE = 0.98  # of the changes' sizes, so that a few outliers hide no break
 TRIAL_PENALTIES = 1e-4, 1e-2  # on the mean squared error of any small ELM that guides a forecast
-_LARGE_GAIN = 0.15  # Real tables without a break gain up to half of this by forgetting.
+# A break must lower the squared error by this share. Real tables without one gain up to half of
+# this by leaving out their earlier rows.
+_LARGE_GAIN = 0.15
 
 
 def find_breaks(
     normalisation: Normalisation, panel: Panel, layer: Layer, sample_times: Floats
 ) -> tuple[float, ...]:
-    """Return the first time after each break. ``sample_times`` are of the whole table's sample."""
+    """Return the first time after each break.
+
+    ``layer`` is the small ELM's hidden layer. ``sample_times`` are the times of a random sample of
+    the whole table.
+    """
     changes, breaks = _changes(normalisation, panel, layer), []
     while len(changes) > 2 * _MIN_ROWS:
         time = _likeliest_break(changes)
@@ -58,7 +67,10 @@ def with_breaks(table: TrainingTable, column: int, breaks: tuple[float, ...]) ->
 
 
 def _changes(normalisation: Normalisation, panel: Panel, layer: Layer) -> Block:
-    """Return a sample of the changes, sorted by time, with those of the hidden features as X."""
+    """Return a sample of the changes, sorted by time.
+
+    X has the changes of the layer's outputs, and y those of the targets, scaled and clipped to ±1.
+    """
     order = np.lexsort([panel.rows.time, panel.series])
     pairs = np.c_[order[:-1], order[1:]][np.diff(panel.series[order]) == 0]
     pairs = pairs[np.argsort(pairs[:, 1])[:TRIAL_ROWS]]  # The panel's rows are in random order.
@@ -122,7 +134,7 @@ def _forgetting_pays(changes: Block, time: float, is_dated: bool) -> bool:
     errors = test_errors(is_later)
     return all(
         errors.sum() < (1 - _LARGE_GAIN) * others.sum()
-        and is_sure_gain(others - errors, SURE_GAIN_AMONG_MANY)
+        and is_sure_gain(others - errors, SURE_GAIN_AMONG_MANY)  # This is a one-sided z-test.
         for others in map(test_errors, filter(np.any, rivals))
     )
 

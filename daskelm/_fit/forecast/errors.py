@@ -1,6 +1,13 @@
 """What a forecast's backtests tell of its errors: their size, their growth, and how they add up.
 
 Their metrics are given by origin and by distance, beside those of the seasonal naive forecast.
+
+`Runs` hold the backtests' forecasts of the rows of a `Panel`, which has some whole series. A *run*
+is the forecasts from one *origin* in time, and a *distance* is how far ahead they look. A *score*
+is a prediction before the inverse link function. A `Mixture` combines each series' exponential
+smoothers, whose *rate* is their smoothing parameter. The model's *outlook* keeps what its intervals
+need: each series' *scale*, or usual error one step ahead, and the growth of errors with the
+distance.
 """
 
 import warnings
@@ -30,9 +37,11 @@ from daskelm._terms.series.index import groups_of, names_of
 from daskelm._terms.series.mixture import Mixture
 from daskelm._terms.series.outlook import ErrorGrowth, groupings
 
-_GROWTHS = np.geomspace(0.1, 100, 16)  # of the variance over the horizon; none is ever likely
+# These are the candidates for the variance's relative rise over the horizon. Zero is not among
+# them, since errors always grow somewhat.
+_GROWTHS = np.geomspace(0.1, 100, 16)
 _RATE_POWERS = 0.0, 0.5, 1.0
-_BIAS_FACTOR = 1.4  # Student's 0.95 quantile over the normal one, for the three cuts
+_BIAS_FACTOR = 1.4  # Student's 0.95 quantile over the normal one, for three backtests
 # The naive forecast leaves the other classes this probability, or its loss would be infinite.
 _MIN_PROBABILITY = 0.01
 # The last step may be incomplete if its total falls short by this share, as if a week lacked a day,
@@ -40,9 +49,9 @@ _MIN_PROBABILITY = 0.01
 _MIN_SHORTFALL = 1 / 7
 _SHORTFALL_ERRORS = 3
 _N_BANDS = 8  # of distances ahead
-# A short series has few backtests. On most panels an error, in units of its series' usual one, is
-# about standard Laplace, and its variance grows as the smoothers expect and doubles besides over
-# the horizon. That prior is worth so many independent errors.
+# A short series has few backtests, so they are joined by a prior. In most tables an error, in units
+# of its series' scale, is about standard Laplace. Its variance grows as the smoothers expect, and
+# doubles besides over the horizon. The prior is worth this many independent errors.
 _PRIOR_ERRORS = 200
 
 
@@ -64,7 +73,8 @@ def validated(
         scales, rates = mixture.mixed(runs.errors), mixture.mixed(runs.rates)[:, 0]
         residuals, limit = residuals / scales, MAX_ERROR
         prior_share = _PRIOR_ERRORS / (_PRIOR_ERRORS + len(np.unique(runs.rows)))
-    # Errors that were stretched or shifted would no longer give quantiles of exactly zero.
+    # If most targets are zero (intermittent), errors get neither growth nor bias. Errors that were
+    # stretched or shifted would no longer give quantiles of exactly zero.
     growth = ErrorGrowth()
     if axis.column is not None and not panel.is_intermittent:
         growth = _growth(residuals[:, 0], distances, rates, axis.horizon, prior_share)
@@ -84,6 +94,7 @@ def validated(
     naive = runs.naive
     if model.classes:
         rows = without_class_weights(rows, model.classes)
+        # Classes are coded as -1 and 1, and only squared loss has forecast them in that form.
         naive = naive if model.loss.quadratic else 2 * naive - 1
     elif model.loss.has_identity_link:
         naive = with_offsets(naive, rows)
@@ -130,14 +141,15 @@ def with_prior_errors(residuals: Residuals) -> Residuals:
     levels = rng.permutation(np.arange(n_rows) + 0.5) / n_rows
     # These are the Laplace distribution's quantiles.
     errors = np.log(2 * np.minimum(levels, 0.5)) - np.log(2 * np.minimum(1 - levels, 0.5))
-    keys = rng.choice(residuals.predictions, n_rows)
+    predictions = rng.choice(residuals.predictions, n_rows)
     return residuals.with_rows(
-        np.vstack([residuals.predictions, keys]),
-        np.vstack([residuals.scaled, np.broadcast_to(errors[:, None], keys.shape)]),
+        np.vstack([residuals.predictions, predictions]),
+        np.vstack([residuals.scaled, np.broadcast_to(errors[:, None], predictions.shape)]),
     )
 
 
 def _on_eval_set(model: Model, eval_set: TrainingTable) -> Validation:
+    """Return a sample of the rows that the user gave to validate on, with their scores."""
     rows = model.columns.read(eval_set.examples.block)
     if model.classes:
         rows = class_codes(rows[model.classes.index(rows.y) >= 0], model.classes)
@@ -148,7 +160,10 @@ def _on_eval_set(model: Model, eval_set: TrainingTable) -> Validation:
 def _growth(
     errors: Floats, distances: Floats, rates: Floats, horizon: int, prior_share: float
 ) -> ErrorGrowth:
-    """Return the growth under which the errors are likeliest, if they are Laplace's."""
+    """Return the growth under which the errors are likeliest, if they are Laplace's.
+
+    The arrays have shape (n_rows,). ``prior_share`` is the prior's weight in each error's size.
+    """
     prior_sizes = ErrorGrowth(per_step=1 / horizon, rate_power=1.0)(distances, rates)
     sizes = (1 - prior_share) * np.abs(errors) + prior_share * prior_sizes
     sizes = sizes.clip(max=np.quantile(sizes, 0.99))
@@ -166,7 +181,8 @@ def _either_way(residuals: Floats, run: Ints, weights: Floats) -> Floats:
     """Return shifts of the predictions, with which intervals allow for the bias of a whole run.
 
     A forecast that was too low could as well have been too high, so every other row gets the
-    opposite bias. Both are enlarged, since a few backtests seldom show the worst.
+    opposite bias. Both are enlarged, since a few backtests seldom show the worst. ``run`` has each
+    row's run number, and the result has the shape of ``residuals``, (n_rows, n_outputs).
     """
     biases = (
         sums_by_group(run, 0, weights[:, None] * residuals) / np.bincount(run, weights)[:, None]
@@ -178,7 +194,8 @@ def _error_shares(errors: Floats, run: Ints, keys: Floats) -> Floats:
     """Return the shares of the errors' variance that the rows of each of the `groupings` share.
 
     This is the method of moments for variance components: the product of two errors is regressed
-    on the groupings in which their rows lie together.
+    on the groupings in which their rows lie together. A grouping joins the rows of a run that agree
+    in some columns of ``keys``, which has the columns that name a series and then the distance.
     """
     n_pairs, products = {}, []
     for subset, groups in groupings(run, keys):
@@ -222,6 +239,7 @@ def with_backtests(model: Model, validation: Validation) -> Model:
 
 
 def _naive_metrics(model: Model, validation: Validation) -> Metrics:
+    """Return the metrics of the seasonal naive forecast on the backtests' rows."""
     assert validation.backtest
     rows, naive = validation.rows, validation.backtest.naive
     if model.classes:

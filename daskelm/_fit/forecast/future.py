@@ -1,7 +1,11 @@
 """A model's forecast as a table: for the next steps of every series, or for rows of the user's.
 
-A model's `Outlook` has its time axis, and a `Catalogue` of the series that it has seen. A row's
-*labels* are its values in the columns of the series and the time.
+A model's `Outlook` has its time *axis*, which numbers times as *steps*, and a `Catalogue` of the
+series that it has seen. A series' *attributes* are the other columns that have one value in all its
+rows. A row's *labels* are its values in the columns of the series and the time.
+
+A `Block` is a chunk of rows. Its ``X`` holds every cell as a number: a date as seconds since 1970
+on the local clock, and a category as the position of its level. Each column's *encoder* does that.
 """
 
 import warnings
@@ -43,7 +47,10 @@ class LabelledRows(NamedTuple):
 
 @dataclass(frozen=True)
 class Future:
-    """The rows of a forecast: those that are ``given``, or else ``n_steps`` of each live series."""
+    """The rows of a forecast: those that are ``given``, or else ``n_steps`` of each series.
+
+    Series that have ended long ago are left out.
+    """
 
     model: Model
     outlook: Outlook
@@ -83,6 +90,7 @@ class Future:
             message = f"Left out {n_ended:,} of {len(catalogue):,} series, which ended long ago."
             warnings.warn(message, stacklevel=2)
         inputs = catalogue.inputs(columns.count)[live]
+        # A weekly series may have its own weekday, and a daily one may be closed on some weekdays.
         shifts, open_days = catalogue.day_shifts(axis)[live], catalogue.open_days(axis)[live]
         # The labels are made once for all pieces, which must agree in their types.
         names = labels_of(inputs, catalogue.series, columns)
@@ -91,9 +99,9 @@ class Future:
         if getattr(shown, "tz", None):
             shown, steps = _on_the_clock(shown, axis.shortest_step)
             times = times[steps]
-        for run in spans(len(live), max(_ROWS_AT_ONCE // len(times), 1)):
-            series, steps = np.nonzero(open_days[run, None] & weekday_bits(times))
-            series += run.start
+        for batch in spans(len(live), max(_ROWS_AT_ONCE // len(times), 1)):
+            series, steps = np.nonzero(open_days[batch, None] & weekday_bits(times))
+            series += batch.start
             X = inputs[series]
             X[:, time] = times[steps] + shifts[series]
             labels = {name: values[series] for name, values in names.items()}
@@ -109,6 +117,7 @@ class Future:
             raise OptionError("`future` has no rows.")
         present = list(map(str, frame.columns))
         attributes = catalogue.attributes if catalogue else ()
+        # These columns hold free text, which cannot be restored from the catalogue's numbers.
         texts = [words.column for words in columns.words]
         filled = [i for i in attributes if columns.name(i) not in present and i not in texts]
         read = [column for column in range(columns.n_given) if column not in filled]
@@ -240,9 +249,11 @@ def with_results(labels: pd.DataFrame, results: dict[str, Any], model: Model) ->
 def _contributions(future: Future, rows: Block) -> dict[str, Floats]:
     """Split the scores into the level, trend and season of the series, and the other inputs' parts.
 
-    The season is whatever else the time does to a series, through its smoothers or the calendar.
+    A score is a prediction before the inverse link function. The season is whatever else the time
+    does to a series, through its exponential smoothers or the calendar.
     """
     model, term = future.model, future.model.series_state
+    # The shape is (n_rows, n_outputs, n_columns + 1), and the last entry is a typical row's score.
     shares = Contributions(model.predictor)(rows.X)
     of_series = shares[..., [*future.label_columns, -1]].sum(axis=-1)
     trend = season = np.zeros(of_series.shape)
@@ -259,7 +270,11 @@ def _contributions(future: Future, rows: Block) -> dict[str, Floats]:
 
 
 def _on_the_clock(times: pd.DatetimeIndex, step: float) -> tuple[pd.DatetimeIndex, Ints]:
-    """Return the times, less the hour that spring skips and with autumn's two, and their steps."""
+    """Return the times that the local clock really shows, and the position of each in ``times``.
+
+    The hour that daylight saving time skips is left out. If a ``step`` is at most an hour, in
+    seconds, the hour that is repeated in autumn comes twice.
+    """
     steps = np.arange(len(times))
     if step <= HOUR:
         winter = times.tz_localize(None).tz_localize(times.tz, np.zeros(len(times), bool))
@@ -327,7 +342,7 @@ def as_given(values: Floats, encoder: Encoder) -> Any:
         return levels.reindex(np.nan_to_num(values, nan=-1).astype(int)).array
     if isinstance(encoder, Time):
         times = pd.to_datetime((values * 1e6).round(), unit="us")
-        if encoder.is_compact:
+        if encoder.is_compact:  # The table had numbers such as 20240131.
             return pd.to_numeric(times.strftime("%Y%m%d"))
         summer = np.ones(len(times), bool)
         return times.tz_localize(encoder.zone or None, summer, "shift_forward")

@@ -1,9 +1,16 @@
 """Taking each series' level and size out of the targets, before the static terms are fitted.
 
-Otherwise the largest series would decide everything, and a rise over the years would be credited
-to whichever input rose with it. A level is subtracted or divided out, or left in: a `trial`
-decides. Inputs may explain part of a level, as lags of the target do. So a level that is subtracted
-is that of what the inputs leave, as in a regression with fixed effects.
+The *static terms* are the parts of the model that predict from the inputs, and not from a series'
+past. With the targets as they come, the largest series would decide everything, and a rise over the
+years would be credited to whichever input rose with it. A series' *slow level* is a piecewise
+linear curve over the time *steps*, with a few *knots*. It is subtracted or divided out, as the
+`Coupling` says, or left in: a small ELM in the module `trial` decides. Inputs may explain part of a
+level, as lags of the target do. So a level that is subtracted is that of what the inputs leave, as
+in a regression with fixed effects.
+
+A `Block` is a chunk of rows. A `CellGrid` lays rows out as a *history*, of shape
+(2, n_series * n_outputs, n_steps): the `TARGETS`, and the targets `ADJUSTED` for the inputs'
+effect, with NaN where a series has no row.
 """
 
 from collections.abc import Iterable
@@ -35,7 +42,7 @@ FEW_SERIES = 100
 
 @dataclass(frozen=True)
 class Normalisation:
-    """The step that turns a block's rows into those that the static terms learn from.
+    """Turns a block's rows into those that the static terms learn from.
 
     Attributes
     ----------
@@ -47,7 +54,7 @@ class Normalisation:
     holidays
         Their rows get no weight.
     of_inputs
-        Roughly what the inputs explain, which the levels do not include.
+        A small model of what the inputs explain, which is kept out of the levels.
     """
 
     grid: CellGrid
@@ -72,7 +79,10 @@ class Normalisation:
         return replace(self, levels=levels, deviations=deviations)
 
     def __call__(self, block: Block) -> Block:
-        """Return the block with normalised targets and weights. Stray times get no weight."""
+        """Return the block with normalised targets and weights.
+
+        Rows outside the steps of training get no weight, unless the user gave them to validate on.
+        """
         axis = self.grid.axis
         block = axis.mark(block)
         steps = (
@@ -105,17 +115,18 @@ class Normalisation:
 def _at_usual_inputs(history: Floats) -> Floats:
     """Return a history whose adjusted values are the targets at each series' mean inputs.
 
-    The given one has had one rough effect subtracted from all series. But an input that multiplies
-    does more to a larger series. So each gets its own multiple of that effect, by a regression on
-    the changes from step to step, which know no level. A slope that may be chance is shrunk.
+    In the given history, one rough effect of the inputs has been subtracted from all series. But an
+    input that multiplies does more to a larger series. So each series gets its own multiple of that
+    effect, by a regression on the changes from step to step, in which the level cancels. A slope is
+    shrunk to zero unless it exceeds `SURE_GAIN_AMONG_MANY` standard errors.
     """
     targets, effects = history[TARGETS], history[TARGETS] - history[ADJUSTED]
     effect_changes = np.nan_to_num(np.diff(effects))
     target_changes = np.where(effect_changes != 0, np.diff(targets), 0)
-    terms = effect_changes * target_changes
-    products, squares = terms.sum(axis=1), np.vecdot(effect_changes, effect_changes)
+    summands = effect_changes * target_changes
+    products, squares = summands.sum(axis=1), np.vecdot(effect_changes, effect_changes)
     slopes = divide_or_zero(products, squares)
-    variances = np.sum((terms - slopes[:, None] * effect_changes**2) ** 2, axis=1)
+    variances = np.sum((summands - slopes[:, None] * effect_changes**2) ** 2, axis=1)
     slopes *= (1 - SURE_GAIN_AMONG_MANY**2 * divide_or_zero(variances, products**2)).clip(0)
     return np.array([targets, targets - slopes[:, None] * (effects - known_mean(effects)[:, None])])
 
@@ -127,7 +138,11 @@ def slow_levels(
     knots: Floats,
     has_season: bool = False,
 ) -> tuple[Curves, Floats]:
-    """Return a `Normalisation`'s levels and deviations for series that come in batches."""
+    """Return a `Normalisation`'s levels and deviations for series that come in batches.
+
+    ``knots`` are in steps. With ``has_season``, the values may still hold a yearly season, which is
+    then fitted beside the levels.
+    """
     heights, deviations = [], []
     for history in histories:
         values = history[ADJUSTED]
@@ -141,10 +156,10 @@ def slow_levels(
         levels = means + _regression(values - means, basis)[:, : len(knots)]
         if coupling.is_relative:
             levels = np.where(means > 0, np.maximum(levels, _MIN_LEVEL * means), levels)
-        along = levels @ windows
-        differences = values - along
+        levels_by_step = levels @ windows
+        differences = values - levels_by_step
         if coupling.is_relative:
-            differences /= np.where(along > 0, along, np.nan)
+            differences /= np.where(levels_by_step > 0, levels_by_step, np.nan)
         heights.append(levels)
         deviations.append(np.sqrt(known_mean(differences**2)))
     shape = len(grid.index), grid.n_outputs
@@ -170,7 +185,7 @@ def windows_at(steps: np.ndarray, knots: Floats) -> Floats:
 
 
 def slow_knots(grid: CellGrid, last_step: int, has_season: bool) -> Floats:
-    """Return steps so far apart that the levels leave the seasons to the static terms."""
+    """Return the knots, as steps so far apart that the levels cannot follow the seasons."""
     axis, first_step = grid.axis, min(grid.first_step, last_step - 1)
     span = last_step - first_step
     spacing = max(_MIN_KNOT_SPACING, *axis.calendar_periods, 0)
@@ -184,6 +199,7 @@ def slow_knots(grid: CellGrid, last_step: int, has_season: bool) -> Floats:
 def coupling_for(loss: Loss, is_classification: bool, targets: Floats) -> Coupling:
     """Return the coupling that a loss's link calls for, unless the trial prefers to multiply."""
     if is_classification and not loss.quadratic:
+        # These are the classes' shares of the rows. Classes are coded as -1 and 1.
         shares = (np.sum(targets > 0, axis=0) + 1) / (len(targets) + 2)  # None may be 0 or 1.
         return Coupling("logit", tuple(shares.tolist()))
     return Coupling("log" if loss.has_log_link else "add", is_robust=loss.robust)

@@ -1,4 +1,13 @@
-"""The first pass of a fit with a time: which series there are, and all recent rows of some."""
+"""The pass of a forecasting fit that lists all series, and keeps the recent rows of some.
+
+Those rows are the *panel*, on which trials and backtests run in memory. The pass reads the table in
+*blocks*, or chunks of rows, and adds up their results. A `Catalogue` lists the series, and a
+`Sample` keeps the distinct rows with the smallest hashes. The time *axis* numbers times as *steps*,
+and a `CellGrid` lays rows out as a matrix of series by steps.
+
+The `Timing` is what an earlier sample has shown: the series in it (``sampled``), the ``window``
+outside which a time is *stray*, or a mistake, and the ``cuts`` at which backtests begin.
+"""
 
 import warnings
 from dataclasses import dataclass
@@ -20,20 +29,21 @@ from daskelm._terms.series.index import Catalogue, SeriesIndex, keys_of, names_o
 from daskelm._terms.series.time_axis import MAX_PERIOD, TimeAxis
 
 _MIN_SERIES = 50
-_MIN_HORIZONS = 8  # Rather than span fewer of them, the panel's rows are thinned.
+_MIN_HORIZONS = 8  # The panel spans at least this many horizons, even if it must sample its rows.
 _FILL = 0.9  # Row counts are estimates, so a panel aims to be only this full.
 _MAX_FORECASTS = 2 * 10**8  # The model keeps one for each series, output and step of the horizon.
-_REPEATED_SHARE = 0.1  # of the rows; fewer in a cell that has a row already are just slips
+# If no more than this share of the rows repeat a series and step, they are taken for mistakes.
+_REPEATED_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Panel:
-    """Some series whose rows the client holds, and the way to all the others.
+    """Some series whose rows the Dask client holds in memory, and lazy access to all series.
 
     Attributes
     ----------
     rows, grid
-        The rows of those series in random order, and their cells.
+        The rows of those series in random order, and their layout as a matrix.
     all_rows, full_grid
         The same for all series. ``all_rows`` is the block ``rows`` if that has them all.
     """
@@ -103,6 +113,7 @@ def read_panel(table: TrainingTable, timing: Timing, seed: int) -> Panel:
             f"{time_as_text(min(stray_time), axis, table.columns)}. Check the dates.",
             stacklevel=2,
         )
+    # Only a model whose series get smoothers' states stores forecasts.
     if timing.tries_states and len(catalogue) * n_outputs * axis.horizon > _MAX_FORECASTS:
         raise OptionError(
             f"{len(catalogue):,} series times a `horizon` of {axis.horizon:,} steps are more than "
@@ -152,7 +163,12 @@ def _collect(
     size: int,
     seed: int,
 ) -> Parts:
-    """Return a block's catalogue, its rows for the panel, and its stray times' number and first."""
+    """Return a block's catalogue, its rows for the panel, and its stray times' number and first.
+
+    A stray time is one outside the ``window``. The panel takes this ``share`` of the series, from
+    the time ``start`` on, and at most ``size`` rows. ``series`` and ``attributes`` are the columns
+    that name a series, and those that may be constant within one.
+    """
     block = block.weighted()
     stray = block.time[(block.time < window[0]) | (block.time > window[1])]
     block = Block(block.X, block.y, block.sample_weight, time=block.time, offset=block.offset)

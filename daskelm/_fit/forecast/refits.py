@@ -1,4 +1,10 @@
-"""The user's backtest: at each origin a whole new fit, which knows nothing of later rows."""
+"""The user's backtest: at each origin a whole new fit, which knows nothing of later rows.
+
+The model's time *axis* numbers times as *steps*, and an *origin* is the last step that a fit may
+see. The model's ``outlook`` holds that axis and the columns that name a series. `Rows` are a lazy
+table. Their ``apply`` and ``reduce`` run a function on each *block*, or chunk of rows, and
+``reduce`` adds up the results, so that tuples are joined.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -34,20 +40,21 @@ from daskelm._terms.series.index import SeriesIndex, names_of
 from daskelm._terms.series.mixture import Coupling
 from daskelm._terms.series.time_axis import TimeAxis
 
-_NAIVE_CYCLES = 8  # before an origin, within which the naive forecast looks for a value
+_NAIVE_CYCLES = 8  # The seasonal naive forecast looks for a value this many seasons back.
 
 
 def backtest(model: Model, rows: Rows, settings: Settings, origins: Any) -> Iterator[pd.DataFrame]:
     """Yield for each origin the rows of the following horizon, with their forecasts.
 
-    The ``model`` supplies the time axis and the series. ``rows`` must have a time.
+    The ``model`` supplies the time axis and the series. ``rows`` must have a time. ``origins`` is a
+    number of backtests, a list of times, or ``None`` for the usual number.
     """
     assert model.outlook
     if model.classes:
         raise OptionError("A backtest of this kind needs a regressor. See `validation_`.")
     axis, series, period = model.outlook.axis, model.outlook.series, model.outlook.naive_period
     rows = model.columns.matched(rows).apply(_with_declared_categories, model.columns)
-    ends = checked_rows(model, rows).reduce("span", _first_and_last_step, axis)
+    end_steps = checked_rows(model, rows).reduce("span", _first_and_last_step, axis)
     frozen = model.features if settings.hidden == "frozen" else None
     seed = draw_seed(settings.random_state)
     settings = replace(
@@ -57,14 +64,15 @@ def backtest(model: Model, rows: Rows, settings: Settings, origins: Any) -> Iter
         offset_column=model.offset_column,
         explained=False,
     )
-    for origin in _origins(origins, min(ends), max(ends), axis, model.columns).tolist():
+    for origin in _origins(origins, min(end_steps), max(end_steps), axis, model.columns).tolist():
         origin_time = axis.time_of(origin)
         note(f"Backtest after {time_as_text(origin_time, axis, model.columns)}")
         earlier = rows.apply(_without_later_rows, model.columns, axis, origin)
         refit = fit(earlier, settings, seed, frozen)
         assert refit.outlook and axis.column is not None
 
-        # The refit has codes of its own for categories, and none for series that begin later.
+        # The rows are read once for each model, since the refit numbers the levels of categories in
+        # its own way, and knows no series that begins later.
         first_step = origin + 1 - _NAIVE_CYCLES * period
         near, as_refit = (
             Block.concatenate(
@@ -72,7 +80,7 @@ def backtest(model: Model, rows: Rows, settings: Settings, origins: Any) -> Iter
             )
             for reader in (model, refit)
         )
-        if model.exposure:
+        if model.exposure:  # The targets are then rates, and the weights are their exposures.
             near = replace(near, y=near.y * near.weights[:, None])
         else:
             as_refit = replace(as_refit, sample_weight=None)
@@ -84,14 +92,15 @@ def backtest(model: Model, rows: Rows, settings: Settings, origins: Any) -> Iter
         later = later[np.lexsort([near.time[later], index(near.X[later])])]
         grid = CellGrid(replace(axis, last_step=origin), index, first_step, model.n_outputs)
         past = replace(near[steps <= origin], offset=None, sample_weight=None)
+        # This is the matrix of past targets, with a row for each series and output.
         targets, _ = grid.history(past, Coupling("add"), np.zeros(past.y.shape))
-        flat = grid.rows(index(near.X[later]))
+        grid_rows = grid.rows(index(near.X[later]))
         labels = {"origin": as_given(np.full(len(later), origin_time), model.columns[axis.column])}
         labels |= labels_of(near.X[later], (*series, axis.column), model.columns)
         results = {
             "target": near.y[later],
             "prediction": predictions(refit, as_refit[later]),
-            "naive": seasonal_naive(targets, period, flat, steps[later, None] - first_step),
+            "naive": seasonal_naive(targets, period, grid_rows, steps[later, None] - first_step),
         }
         yield with_results(pd.DataFrame(labels), results, model)
 
@@ -130,7 +139,7 @@ def _origins(origins: Any, first: int, last: int, axis: TimeAxis, columns: Colum
 
 
 def _with_declared_categories(block: Block, columns: Columns) -> Block:
-    """Declare the numbers that the model takes for levels, which a new fit would not guess."""
+    """Mark as categories the numeric columns that are such in the model, for a new fit's sake."""
     if not isinstance(block.X, pd.DataFrame):
         return block
     categories = block.X.iloc[:, [i for i in columns.categories if i < columns.n_given]]
@@ -147,11 +156,13 @@ def _first_and_last_step(block: Block, axis: TimeAxis) -> tuple[int, ...]:
 
 
 def _without_later_rows(block: Block, columns: Columns, axis: TimeAxis, origin: int) -> Block:
+    """Return the block with a weight of zero for its rows after the origin."""
     is_known = axis.steps(axis.mark(columns.read(block)).time) <= origin
     return replace(block, sample_weight=np.where(is_known, block.weights, 0))
 
 
 def _near(block: Block, axis: TimeAxis, first_step: int, origin: int) -> tuple[Block]:
+    """Return the block's rows from ``first_step`` to a horizon after the origin."""
     block = axis.mark(block.weighted())
     steps = axis.steps(block.time)
     return (block[(first_step <= steps) & (steps <= origin + axis.horizon)],)

@@ -1,4 +1,15 @@
-"""The last stage of a fit with a time: the series' states, and the backtests of the whole model."""
+"""The last stage of a fit with a time: the series' states, and the backtests of the whole model.
+
+The model so far consists of the *static terms*, which compute a *score* from the inputs and have no
+memory of a series. A series' *states* are those of two *banks* (ensembles) of exponential
+smoothers. One follows its `TARGETS`, and the other those targets `ADJUSTED` for the static terms'
+effect. A *history* has both kinds of values, in shape (2, n_series * n_outputs, n_steps). A
+`Mixture` is a weighted mean of *ways* to forecast, of which the first is the bank of the targets.
+Its ``coupling`` says whether the static terms add to a series' level or multiply it.
+
+The `Panel` holds some whole series in memory. `Runs` are the backtests' forecasts of its rows, made
+after a few *cuts* in time. The model's `Outlook` keeps its time axis, its series and their errors.
+"""
 
 import warnings
 from collections.abc import Iterable
@@ -33,11 +44,13 @@ from daskelm._terms.series.smoothers import States
 from daskelm._terms.series.term import Curves, SeriesForecast, SeriesState
 
 _MAX_SERIES_WITH_TWO_BANKS = 50_000  # times the outputs; a second bank would double a large file
-# From the calendar alone, static terms learn little of a few short series, and few errors cannot
-# show it. So the weights are drawn towards the way without those terms, as if by so many rows.
+# If only the time varies within a series, the static terms learn little from a few short series,
+# and the backtests have too few errors to show that. So the weights are drawn towards the way
+# without those terms, as if by this many rows.
 _PRIOR_ROWS = 50
-_USUAL_VARIATION = 1.5  # the factor by which what inputs explain differs between periods anyway
-_MAX_EFFECT = 100  # in usual changes; an all but constant series would outweigh the others
+# Even by chance, what the inputs explain differs by this factor between stretches of time.
+_USUAL_VARIATION = 1.5
+_MAX_EFFECT = 100  # times a series' mean change; a nearly constant series would outweigh the rest
 
 
 def with_forecast(
@@ -51,6 +64,8 @@ def with_forecast(
     """Return the model with its series' states and its outlook, and the rows that validate it.
 
     ``table`` has the targets as they came, whereas the model's terms have learned normalised ones.
+
+    The states are left out if the user did not ask for a forecast and backtests show no gain.
     """
     timing, coupling, rows = plan.timing, normalisation.coupling, panel.rows
     assert timing
@@ -76,6 +91,7 @@ def with_forecast(
             history = normalisation.holidays.left_out(history, panel.grid)
         with one_core():
             mixture = backtester.fit_mixture(history)
+        # If no levels were taken out of the targets, the static terms have learned those too.
         is_centred = normalisation.levels is None
         if runs:
             mixture = _weighted(
@@ -114,12 +130,16 @@ def with_forecast(
 
 
 def _penalties(mixture: Mixture, runs: Runs, panel: Panel, history: Floats) -> Floats:
-    """Return the penalties of `Mixture.weighted`, for what the backtests cannot show."""
+    """Return the penalties of `Mixture.weighted`, for what the backtests cannot show.
+
+    The first is on the weight of the first way, and the second on that of all the other ways.
+    """
     if not panel.has_varying_inputs:
         return np.array([0, _PRIOR_ROWS / len(runs.rows)])
     # The backtests may have met no promotion, say, whose effect the first way would miss. So that
-    # way is charged with what the static terms explain over the whole history, beyond what they do
-    # in the backtests' calmest part. Both are measured on each series' changes, over the usual one.
+    # way is penalised by how much more the static terms explain over the whole history than in the
+    # part of the backtests where they explain least. Both are measured on each series' changes,
+    # divided by its mean absolute change.
     lag = min(mixture.first.bank.periods, default=1)
     changes = history[..., lag:] - history[..., :-lag]
     usual = known_mean(np.abs(changes[ADJUSTED]))[:, None]
@@ -140,13 +160,13 @@ def _penalties(mixture: Mixture, runs: Runs, panel: Panel, history: Floats) -> F
 def _weighted(
     mixture: Mixture, runs: Runs, panel: Panel, penalties: Floats, is_centred: bool
 ) -> Mixture:
-    """Return the mixture with the weights that suit the runs."""
+    """Return the mixture with the weights under which the runs have the least error."""
     rows, coupling = panel.rows[runs.rows], mixture.coupling
     targets, effects = coupling.observed(rows, runs.static)
     # Errors are scaled by those of the series' better bank, so that all series count alike.
     sizes = np.nanmin(runs.errors, axis=-1) * (effects if coupling.kind == "log" else 1)
     sizes *= np.sqrt(1 + (runs.distances[:, None] - 1) * np.nanmean(runs.rates, axis=-1) ** 2)
-    if panel.has_repeated_steps:  # A row's error is then mostly its own, and not its cell's.
+    if panel.has_repeated_steps:  # Rows then err mostly by their scatter within a step.
         sizes = np.std(targets - effects, axis=0) + np.finfo(np.float32).tiny
     means = coupling.means(runs.ways, effects[..., None])
     means[..., TARGETS] = runs.ways[..., TARGETS]  # This way knows no static terms.
@@ -172,7 +192,7 @@ def _gains(model: Model, panel: Panel, runs: Runs, mixture: Mixture) -> bool:
 def _series_term(
     model: Model, mixture: Mixture, panel: Panel, normalisation: Normalisation, naive_period: int
 ) -> tuple[SeriesForecast, Floats]:
-    """Return the term of all series' forecasts, and their `naive_errors`."""
+    """Return the term that holds all series' forecasts, and their seasonal naive errors."""
     grid, holidays = panel.full_grid, normalisation.holidays
     histories = grid.histories(panel.all_rows, mixture.coupling, model.static_predictor)
     new_series = np.full(len(grid.index) * grid.n_outputs, -1)

@@ -1,4 +1,12 @@
-"""What a fit with a time settles from the scan's sample: the time axis, the series, the cuts."""
+"""What a forecasting fit settles from a sample: the time axis, the series, and the backtests.
+
+The sample is the table's ``examples``, which the first pass has drawn. The time *axis* numbers
+times as *steps*. A series' *states* are those of the exponential smoothers that follow it, and the
+*static terms* are the rest of the model. For backtests, those terms are solved again on the rows
+before each of a few *cuts* in time, and forecasts are made from several *origins* after each cut.
+The *panel* is the rows of some whole series, which a later pass collects in memory for that
+purpose.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -21,20 +29,23 @@ from daskelm._terms.series.time_axis import TimeAxis
 
 _MAX_PANEL_ROWS = 400_000  # times the outputs
 _MAX_PANEL_BYTES = 2**26
-_PANEL_COPIES = 6  # Two are being added, joined and trimmed; later they come with their scores.
+# The panel is held several times: two partial ones are joined and trimmed, and later its rows come
+# with their predictions.
+_PANEL_COPIES = 6
 _MAX_ATTRIBUTES = 64  # Among more columns, none is checked for being fixed within a series.
 N_CUTS = 3
-# After each cut, backtests should make so many forecasts of a series, from up to so many origins.
+# After each cut, the series times the origins should reach this number, with at most this many
+# origins.
 _WANTED_FORECASTS = 100
 _MAX_ORIGINS = 30
-# A time is stray if a gap of so many usual ones parts it, with at most this share of the rows or
-# this number, from all others.
+# A time is stray, or a mistake, if it lies beyond a gap of this many median gaps, and no more than
+# this share of the rows, or this number of them, lie there.
 _STRAY_GAPS = 30
 _STRAY_SHARE, _STRAY_ROWS = 0.002, 2
 # Where each time has many rows, a far shorter gap is enough if few of those rows follow it.
 _PANEL_STRAY_GAPS = 3
 _MAX_STRAY_SHARE_OF_A_TIME = 1 / 3
-_RECURRING = 4  # times
+_RECURRING = 4  # A gap that occurs this often is a usual one.
 _WEEKLY_SHARE = 0.95  # of the series, which each keep to one weekday in a weekly table
 
 
@@ -58,13 +69,14 @@ class Timing:
         Whether the time alone says how to validate, with no groups and no ``eval_set``.
     shows_dependence
         Whether rows that are near in time have alike targets, or form series or groups. If not, the
-        terms get no further calendar, and treat the rows as independent.
+        model gets no further calendar inputs, and treats the rows as independent.
     shortest_period
-        How long a period must be for validating tiles, which can recognise a month by its days.
+        The least length, in seconds, of a stretch of time that is held out for validation. Terms
+        that read the day of the month could recognise a shorter one by its days.
     panel_rows
-        How many rows of whole series the client holds.
+        The most rows that the panel holds.
     last_break
-        The time of the latest structural break, which is found only after the first plan.
+        The time of the latest structural break. Breaks are found later, in the panel.
     """
 
     axis: TimeAxis
@@ -97,9 +109,10 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
     ForwardSplit.of(sample)  # This refuses a table with only one time.
     column = time_column(sample, columns)
     is_dated = column is not None and isinstance(columns[column], Time)
+    # This stand-in for the axis only copies the time column into each row's `time`.
     table = table.restated(TimeAxis(column, is_dated, 0, 1).mark)
     sample = table.numeric_examples
-    tries_states = settings.is_best_model
+    tries_states = settings.is_best_model  # A plain ELM, which is one hidden layer, has none.
     window = usual_window(sample.time) if tries_states else (-np.inf, np.inf)
     sample = sample[(window[0] <= sample.time) & (sample.time <= window[1])]
 
@@ -119,6 +132,7 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
         )
     axis = axis.spanning(sample.time)
     forward = ForwardSplit.of(sample)
+    # By default, the horizon is the last period of a validation forward in time.
     last_known = axis.steps(sample.time[sample.time < forward.starts[-1]]).max()
     axis = replace(axis, horizon=max(axis.last_step - int(last_known), 1))
     axis = replace(axis, horizon=axis.steps_in(settings.horizon))
@@ -190,7 +204,7 @@ def n_origins(n_series: int) -> int:
 
 
 def _cuts(times: Floats, axis: TimeAxis, forward: ForwardSplit, n_series: int) -> Floats:
-    """Return times that leave room for the origins, and keep half of the rows before them."""
+    """Return the cuts, which leave room for the origins and keep half of the rows before them."""
     steps = axis.steps(times)
     earliest = max(np.median(steps), axis.steps(forward.starts)[0])
     room = (axis.last_step + 1 - earliest) // N_CUTS
@@ -205,12 +219,14 @@ def _cost(table: TrainingTable, panel_rows: int, tries_states: bool) -> Cost:
     n_values = min(panel_rows, n_rows) * (table.columns.count + 4 * n_outputs)
     n_bytes = FLOAT_BYTES * _PANEL_COPIES * (n_values + min(n_rows * n_outputs, MAX_CELLS))
     n_passes = 1
-    if tries_states and n_rows > panel_rows:  # Each is followed by one over its spool per batch.
+    # Each of the two further passes caches its sums, and reads them again for each batch of series.
+    if tries_states and n_rows > panel_rows:
         n_passes += 2 * (2 + n_rows * n_outputs // MAX_CELLS)
     return Cost(n_passes, 0, streaming_bytes() + n_bytes, n_bytes, coded_passes=n_passes)
 
 
 def _with_calendar(columns: Columns, column: int, span: float, spacing: float) -> Columns:
+    """Return the columns with inputs for the further calendar cycles that the times can show."""
     time = columns[column]
     assert isinstance(time, Time)
     time = replace(time, cycles=forecast_cycles(time.cycles, span, spacing))

@@ -2,8 +2,12 @@
 
 Adding up the rows' quantiles would assume that all errors move together. In truth they partly
 cancel. The backtests tell how much of the errors' variance is shared by all rows, by the rows of a
-step, by those of a series or of a part of its name, and by no other row. A total's variance follows
-from those shares. A *cell* is the rows of one total that share one such part of their errors.
+time step, by those that agree in some or all of the columns that name a series, and by no other
+row. A total's variance follows from those shares.
+
+A `Future` yields the rows to forecast in *pieces*: as numbers ``X``, and with *labels*, which are
+their series and time as the user knows them. Its ``given`` is the user's frame, if there is one. In
+X, a category's level has a numeric *code*, which is `UNSEEN` for any level that training lacked.
 """
 
 import warnings
@@ -34,7 +38,7 @@ from daskelm._terms.series.forecaster import BATCH_ROWS
 from daskelm._terms.series.index import names_of, weekday_bits
 from daskelm._terms.series.outlook import groupings
 
-_MAX_LEVELS = 50  # of the quantiles from which a row's standard deviation is computed
+_MAX_QUANTILES = 50  # A row's standard deviation is computed from at most this many.
 
 
 def forecast_tables(
@@ -67,7 +71,8 @@ def _totals(future: Future, total_by: Any, coverage: float | None, quantiles: An
         )
     keys, times = names_of(rows.X, tuple(kept)), row_labels.iloc[:, -1]
     given_levels = _given_levels(future, kept)
-    for place, cells in given_levels.items():  # All unseen levels have one code, and must not add.
+    # All unseen levels have one code, but each must get a total of its own.
+    for place, cells in given_levels.items():
         is_unseen = keys[:, place] == UNSEEN
         keys[is_unseen, place] -= pd.factorize(cells[is_unseen])[0]
     if needs_check:
@@ -87,29 +92,29 @@ def _totals(future: Future, total_by: Any, coverage: float | None, quantiles: An
     results = {"prediction": sums}
     if intervals:
         deviations = _deviations(future, rows, means, groups)
-        levels = [] if coverage is None else [(1 - coverage) / 2, (1 + coverage) / 2]
-        levels += intervals[-1].levels
+        probabilities = [] if coverage is None else [(1 - coverage) / 2, (1 + coverage) / 2]
+        probabilities += intervals[-1].levels
         bound_names = [name for interval in intervals for name in interval.names]
-        for name, level in zip(bound_names, levels, strict=True):
-            results[name] = _quantile(model, sums, deviations, level)
+        for name, probability in zip(bound_names, probabilities, strict=True):
+            results[name] = _quantile(model, sums, deviations, probability)
     return with_results(labels, results, model)
 
 
 def _n_repeats(future: Future, X: Floats, labels: pd.DataFrame) -> int:
     """Return how many rows have the series and the step of an earlier one, however spelled."""
     axis, times = future.outlook.axis, labels.iloc[:, -1]
-    cells = pd.DataFrame(names_of(X, tuple(future.label_columns)))
+    keys = pd.DataFrame(names_of(X, tuple(future.label_columns)))
     # All unseen series have one code, and the hour that autumn repeats has one local time.
-    is_told_by_labels = (cells == UNSEEN).any(axis=1).to_numpy()
+    is_told_by_labels = (keys == UNSEEN).any(axis=1).to_numpy()
     if isinstance(times.dtype, pd.DatetimeTZDtype) and axis.shortest_step < DAY:
         is_told_by_labels = np.ones(len(X), bool)
     if axis.is_regular:
-        cells.iloc[:, -1] = axis.steps(axis.mark(Block(X)).time)
-    return np.where(is_told_by_labels, labels.duplicated(), cells.duplicated()).sum()
+        keys.iloc[:, -1] = axis.steps(axis.mark(Block(X)).time)
+    return np.where(is_told_by_labels, labels.duplicated(), keys.duplicated()).sum()
 
 
 def _given_levels(future: Future, kept: list[int]) -> dict[int, Any]:
-    """Return the user's cells of those ``kept`` columns that are categories, by their place."""
+    """Return the user's values in each category among the columns ``kept``, by its place there."""
     columns, frame = future.model.columns, future.given
     if frame is None:
         return {}
@@ -144,12 +149,15 @@ def _warn_of_lacking_rows(future: Future, X: Floats) -> None:
 
 
 def _deviations(future: Future, rows: Block, means: Floats, groups: Ints) -> Floats:
-    """Return the standard deviation of each total, of shape (n_totals, n_outputs)."""
+    """Return the standard deviation of each total, of shape (n_totals, n_outputs).
+
+    ``means`` are the rows' predictions, and ``groups`` has the number of each row's total.
+    """
     model, shares = future.model, future.outlook.error_shares
     if shares is None or model.residuals is None:
         raise UserError("This model does not know how its errors add up.", "Train it again.")
-    n_levels = min(_MAX_LEVELS, len(model.residuals.scaled) // 2)
-    interval = Interval.for_quantiles(model, (np.arange(n_levels) + 0.5) / n_levels)
+    n_quantiles = min(_MAX_QUANTILES, len(model.residuals.scaled) // 2)
+    interval = Interval.for_quantiles(model, (np.arange(n_quantiles) + 0.5) / n_quantiles)
     deviations = np.empty(means.shape)
     for batch in spans(len(rows), BATCH_ROWS):
         bounds = interval(rows.X[batch], means[batch])
@@ -157,9 +165,10 @@ def _deviations(future: Future, rows: Block, means: Floats, groups: Ints) -> Flo
 
     keys = names_of(rows.X, tuple(future.label_columns))
     variances = np.zeros((groups.max() + 1, model.n_outputs))
-    for share, (_, cells) in zip(shares, groupings(groups, keys), strict=True):
-        # A cell's shared variance is the square of the sum of its rows' deviations.
-        together = sums_by_group(cells, 0, deviations)[cells]
+    for share, (_, sharing) in zip(shares, groupings(groups, keys), strict=True):
+        # Rows with one number in `sharing` have this part of their errors in common, so the
+        # variance of their sum is the square of the sum of their deviations.
+        together = sums_by_group(sharing, 0, deviations)[sharing]
         variances += share * sums_by_group(groups, 0, deviations * together)
     return np.sqrt(variances)
 

@@ -1,4 +1,10 @@
-"""What follows the time: columns whose values will not recur, and perhaps the targets."""
+"""What follows the time: columns whose values will not recur, and perhaps the targets.
+
+Hidden neurons cannot extrapolate such a column, so they do not get it. `Columns.trends` maps each
+such column to whether it still serves as a linear input. The checks here use the table's
+``examples``, a random sample that was drawn by the *scan*, the first pass over the rows. A `Block`
+is some rows in memory.
+"""
 
 from dataclasses import replace
 
@@ -26,10 +32,11 @@ CLEAR_GAIN = 0.02  # of an error; a smaller one may be due to the chance of one 
 def with_trends(
     table: TrainingTable, splitter: Splitter | None, seed: int, has_states: bool
 ) -> Columns:
-    """Return the columns, with those that validation rows lie beyond kept from the neurons.
+    """Return the columns, with those whose later values leave the training range marked as trends.
 
-    Each is left a linear trend if that forecasts the sample clearly better than none. Where states
-    will carry the series' trends, only times are left out: a planned price must keep its effect.
+    They stay linear inputs if that forecasts the sample's later rows clearly better than leaving
+    them out. ``has_states`` says that exponential smoothers will follow each series' own trend. A
+    regressor then leaves out only the times: a planned price, say, must keep its effect.
     """
     columns, scan = table.columns, table.scan
     if not (isinstance(splitter, ForwardSplit | EvalSetSplit) and scan and scan.moments):
@@ -41,6 +48,7 @@ def with_trends(
         tied = [i for i in times if np.mean(later.X[:, i] > columns.ranges[1, i]) > 0.5]
     else:
         tied = _tied_to_time(sample, columns)
+        # The later rows are those that the splitter's first split tests on.
         is_later = splitter.splits[0].test[segments(splitter.assign(sample))]
         sample, later = sample[~is_later], sample[is_later]
     if has_states and not table.classes:
@@ -72,7 +80,10 @@ def _tied_to_time(sample: Block, columns: Columns) -> list[int]:
 
 
 def time_column(sample: Block, columns: Columns) -> int | None:
-    """Return the input that is the rows' time, as far as a change of the clocks lets them agree."""
+    """Return the column of X that holds the rows' ``time``, if one does.
+
+    Dates may differ from it by less than a day, since X has them on the local clock.
+    """
     times = sample.time
     for index in _tied_to_time(sample, columns):
         values, encoder = sample.X[:, index], columns[index]
@@ -86,7 +97,7 @@ def time_column(sample: Block, columns: Columns) -> int | None:
 
 
 def is_autocorrelated(sample: Block) -> bool:
-    """Return whether the ranks of the targets correlate with those of the next row in time."""
+    """Return whether the targets' ranks correlate significantly with the next row's in time."""
     ranks = pd.DataFrame(sample.y[np.argsort(sample.time, kind="stable")]).rank().to_numpy()
     centred = ranks - ranks.mean(axis=0)
     products = np.vecdot(centred[1:], centred[:-1])

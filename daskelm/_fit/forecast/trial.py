@@ -1,4 +1,13 @@
-"""A small ELM that tries ways to normalise a forecast's targets, before the real fit does."""
+"""A small ELM that tries ways to normalise a forecast's targets, before the real fit does.
+
+A `Normalisation` leaves each series' *slow level*, a piecewise linear curve over time, in the
+targets, or subtracts it, or divides by it. Its `Coupling` says whether the inputs' *effect* adds to
+a series' level or multiplies it, and a *state* is the level that remains beside that effect.
+
+The trial runs on the *panel*, the rows of some whole series, which a `Block` holds in memory. The
+panel's ``grid`` numbers those series, and its ``full_grid`` all series. Rows from
+``timing.cuts[0]`` on, where the backtests begin, are the trial's test rows.
+"""
 
 from dataclasses import replace
 
@@ -34,7 +43,7 @@ from daskelm._terms.series.mixture import Coupling
 from daskelm._terms.series.seasons import Holidays
 
 _TRIAL_TEST_ROWS = 30_000
-_LEVEL_PENALTY = 0.1  # in rows
+_LEVEL_PENALTY = 0.1  # the ridge penalty on a slow level's knots, as a number of rows
 _N_PERIODS = 4  # into which the training rows and the test rows are each cut
 _NEGLIGIBLE_ERROR = 0.05  # of a series' spread; the logarithm of a smaller one would rule the mean
 _SLIGHT_GAIN = 0.005  # of the trial's error
@@ -50,6 +59,8 @@ def choose_normalisation(
     coupling = coupling_for(settings.readout.objective, bool(table.classes), panel.rows.y)
     holidays = Holidays.of(settings.holidays, panel.axis) if settings.holidays else None
     plain = Normalisation(panel.full_grid, coupling, holidays=holidays)
+    # No trial is made if nearly all targets are equal, if X is very wide, or if the model will have
+    # no smoothers to follow the levels.
     if table.has_few_events or table.columns.width > MAX_DENSE_INPUTS or not timing.tries_states:
         return plain, ()
     layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, table.columns, None).layer
@@ -68,7 +79,10 @@ def choose_normalisation(
 def _best_normalisation(
     panel: Panel, timing: Timing, columns: Columns, plain: Normalisation, layer: Layer
 ) -> Normalisation:
-    """Return the normalisation of the panel under which a small ELM best predicts later rows."""
+    """Return the normalisation of the panel under which a small ELM best predicts later rows.
+
+    ``plain`` leaves the levels in the targets.
+    """
     rows, last_step = panel.rows, panel.axis.last_step
     is_later = rows.time >= timing.cuts[0]
     if is_later.all() or not is_later.any():
@@ -80,6 +94,8 @@ def _best_normalisation(
     if panel.has_varying_inputs and (adds or rows.offset is None):
         of_inputs = _within_estimate(layer, panel)
         candidates = [replace(candidate, of_inputs=of_inputs) for candidate in candidates]
+    # In order, these leave the levels in, take them out as the loss's link suggests, and perhaps
+    # divide by them where that link would subtract.
     candidates = [plain, *(candidate.fitted_to(rows, last_step) for candidate in candidates)]
 
     training, test = rows[~is_later][:TRIAL_ROWS], rows[is_later][:_TRIAL_TEST_ROWS]
@@ -101,16 +117,17 @@ def _within_estimate(layer: Layer, panel: Panel) -> Scorer:
     rows = rows[:_TRIAL_TEST_ROWS]
     knots = slow_knots(panel.grid, panel.axis.last_step, has_season=True)
     windows = windows_at(panel.axis.steps(rows.time), knots).T
-    cells = len(knots) * panel.grid.index(rows.X)[:, None] + np.arange(len(knots))
+    basis_columns = len(knots) * panel.grid.index(rows.X)[:, None] + np.arange(len(knots))
     starts = len(knots) * np.arange(len(rows) + 1)
-    basis = sp.csr_array((windows.ravel(), cells.ravel(), starts))
+    basis = sp.csr_array((windows.ravel(), basis_columns.ravel(), starts))
     values = np.c_[layer(rows.X).toarray(), rows.y - with_offsets(np.zeros(1), rows)]
     gram = basis.T @ basis + _LEVEL_PENALTY * sp.eye_array(basis.shape[1])
     values -= values.mean(axis=0)
     values -= basis @ splu(gram.tocsc()).solve(basis.T @ values)
     H, targets = np.hsplit(values, [layer.width])
     if len(panel.grid.index) > 1:
-        # Neurons would give each series an arbitrary constant, for the static terms to learn again.
+        # Only the layer's linear inputs are kept. Neurons would give each series an arbitrary
+        # constant, which the real fit would have to learn again.
         H[:, layer.n_linear :] = 0
     (coef,) = ridge(H, targets, rows.weights, TRIAL_PENALTIES[0] + 1 / len(rows))
     return Scorer.of(layer, coef.T, np.zeros(targets.shape[1]))
@@ -123,12 +140,13 @@ def _periods(rows: Block) -> Ints:
 
 
 def _trial_error(normalisation: Normalisation, rows: Block, H: Floats, periods: Ints) -> float:
-    """Return the mean logarithm of the series' errors, each time under the better penalty.
+    """Return the mean logarithm of the series' errors, each time under the better ridge penalty.
 
-    ``H`` has the rows' hidden features. The first half of the ``periods`` train, and the others
-    test. Errors are measured three times. With each series' best state in each period, only the
-    inputs' effect is judged. With its state from the period before, so is how well the inputs
-    follow a change of level. With all rows trained on, so is an input that is new in the test.
+    ``H`` has the rows' hidden features, and ``periods`` has each row's period. The first half of
+    the periods train, and the others test. Three measures are averaged. The first gives each series
+    its best state in each period, and so judges only the inputs' effect. The second gives it the
+    state from the period before, and so also judges how well the inputs follow a change of level.
+    The third trains on all rows, and so also judges an input that first varies in the test.
     """
     # The trial's own coupling has no logarithm, since it fits by least squares.
     is_relative = normalisation.coupling.is_relative and normalisation.levels
@@ -141,7 +159,7 @@ def _trial_error(normalisation: Normalisation, rows: Block, H: Floats, periods: 
     if normalisation.coupling.kind == "add":
         normalised, targets = (b.y - with_offsets(np.zeros(1), b) for b in (training, rows))
     series = normalisation.grid.index(rows.X)
-    cells = series * 2 * _N_PERIODS + periods
+    series_periods = series * 2 * _N_PERIODS + periods
 
     def means(groups: Ints, values: Floats, weights: Floats = rows.weights) -> Floats:
         totals = np.bincount(groups, weights)
@@ -156,8 +174,10 @@ def _trial_error(normalisation: Normalisation, rows: Block, H: Floats, periods: 
         centre, logs = np.average(normalised, axis=0, weights=weights), []
         for readout in ridge(H, normalised - centre, weights, *TRIAL_PENALTIES):
             effects = coupling.effects(H @ readout + centre)
-            states = coupling.adjusted(means(cells, targets), means(cells, effects))
-            best, previous = np.nan_to_num(states[cells]), states[cells - 1]
+            states = coupling.adjusted(
+                means(series_periods, targets), means(series_periods, effects)
+            )
+            best, previous = np.nan_to_num(states[series_periods]), states[series_periods - 1]
             for state in best, np.where(np.isnan(previous), best, previous):
                 misses = np.abs(coupling.means(state, effects) - targets)
                 by_series = means(series, misses, np.where(is_test, rows.weights, 0))

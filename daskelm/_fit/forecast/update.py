@@ -1,8 +1,13 @@
 """A forecast's part of an update: checking the new rows, and advancing each series' state.
 
-A series' *state* is that of its banks of exponential smoothers, whose weighted mean is the
-*mixture*. The *static terms* are the rest of the model, and the *coupling* says whether they add to
-a state or multiply it. An `Outlook` has the time axis, and a `Catalogue` lists the series.
+A series' *state* is that of its *banks* (ensembles) of exponential smoothers, whose weighted mean
+is the *mixture*. The *static terms* are the rest of the model, and the *coupling* says whether they
+add to a state or multiply it. A series' *slow level* is a piecewise linear curve through its past
+values, stored as ``heights`` at ``knots``.
+
+An `Outlook` has the time *axis*, which numbers times as *steps*, and a `Catalogue` that lists the
+series. A `CellGrid` lays rows out as *histories*, which are matrices of series by steps. The new
+rows' ``survey`` is what a first pass has found in them, such as their ranges and their series.
 """
 
 import warnings
@@ -23,8 +28,11 @@ from daskelm._terms.series.index import Catalogue, SeriesIndex
 from daskelm._terms.series.outlook import Outlook, SeriesErrors
 from daskelm._terms.series.term import Curves, SeriesForecast, SeriesState
 
-_OLD_STEPS = 2000  # So many of the last times show how far apart times usually lie.
-_MAX_OLD_ROWS_PER_STEP = 6  # Beside so many, a time with one or two rows stands out as stray.
+# A stray time is so far from the others that it is a mistake. To find one, the new rows' times are
+# joined by the model's last steps, each repeated for its rows. Beside this many rows per step, a
+# time with one or two rows stands out.
+_OLD_STEPS = 2000
+_MAX_OLD_ROWS_PER_STEP = 6
 
 
 def moved_on(model: Model, new: NewRows) -> Outlook:
@@ -92,7 +100,8 @@ class SeriesUpdate:
     Attributes
     ----------
     state
-        The model's state. All but its mixture has grown to the new series already.
+        The model's mixture, which has only the old series, and its slow levels, deviations and
+        holidays, which include the new series already.
     places
         For each series and output, its row in that mixture, or a negative number if it is new.
     normalisation
@@ -140,7 +149,10 @@ class SeriesUpdate:
         return cls(outlook, state, places, normalisation)
 
     def run_on(self, model: Model, new: NewRows) -> Model:
-        """Return the model of updated static terms with its series run on, by one more pass."""
+        """Return the model with its series' states advanced over the new rows, by one more pass.
+
+        ``model`` has only the static terms, which have been updated already.
+        """
         grid, state = self.normalisation.grid, self.state
         histories = grid.histories(new.rows, state.mixture.coupling, model.static_predictor)
         mixture, _, new_naive = run_banks(
@@ -159,7 +171,7 @@ class SeriesUpdate:
 
 
 def _extended(past: Curves, old_places: Ints, new_levels: Curves, middle: float) -> Curves:
-    """Return the slow levels, which end with those of the new rows for series that had any.
+    """Return the slow levels with a further knot, at each series' level in the new rows.
 
     ``old_places`` has each series' row in ``past``, or -1. ``middle`` is the new rows' mean step.
     """
