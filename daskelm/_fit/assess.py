@@ -1,4 +1,14 @@
-"""What a model learns about itself from validation rows, in a fit and in an update."""
+"""What a model learns about itself from validation rows, in a fit and in an update.
+
+A `Validation` holds rows and their *scores*, which are predictions before the inverse link
+function. From those come a classifier's calibration, the metrics, and the residuals behind
+prediction intervals. An *update* adds new rows to a fitted model. Only a forecasting model has an
+``outlook``, and its validation rows come from a ``backtest``.
+
+The table's ``scan`` is what its first pass found, with a random sample of ``examples``.
+`LevelSpreads` are factors that widen the intervals for those levels of categories whose errors an
+update found to be larger. ``Z`` is the standardised inputs.
+"""
 
 from dataclasses import replace
 
@@ -75,7 +85,8 @@ def reassess(
     if validation is None:
         return model
     if model.classes and model.loss.quadratic:
-        # The old rows keep their share of the weight, or of the count if only that is known.
+        # The old calibration counts by the old rows' share of the total weight. If the read-out
+        # has no summary of its rows to tell that, it counts by their share of the rows.
         before, after = old.readout.summary, model.readout.summary
         share = (
             before.total_weight / after.total_weight
@@ -141,8 +152,8 @@ def _rows_of_unknown_classes(table: TrainingTable) -> Block | None:
 def _telling_rows(model: Model, validation: Validation, table: TrainingTable) -> Validation:
     """Return the validation rows or, if their targets or scores are all equal, training rows.
 
-    That happens when one group has all the events. The errors of rows that were trained on are a
-    little too small, but those on either side of that group would tell nothing.
+    That happens when the targets vary in only one of the user's groups. The errors of rows that
+    were trained on are a little too small, but a split with that group on one side tells nothing.
     """
     tells_nothing = not np.ptp(validation.rows.y) or (
         table.dependence_given and not np.ptp(validation.scores)
@@ -154,7 +165,7 @@ def _telling_rows(model: Model, validation: Validation, table: TrainingTable) ->
 
 
 def _updated_residuals(model: Model, validation: Validation) -> Residuals:
-    """Return the residuals of new rows, joined to the model's unless they can speak for all."""
+    """Return the new rows' residuals, joined to the old ones unless they are many and typical."""
     old = model.residuals
     if old is None:
         return _residuals(model, validation, LevelSpreads())
@@ -182,7 +193,11 @@ def _inputs_for_intervals(model: Model, rows: Block) -> Floats | None:
 
 
 def _residuals(model: Model, validation: Validation, spreads: LevelSpreads) -> Residuals:
-    """Return the residuals from which intervals and quantiles are made."""
+    """Return the residuals from which intervals and quantiles are made.
+
+    With an exposure, they are of counts and not of rates. A forecast's are divided by their series'
+    usual errors (``scales``) and by their growth with the distance ahead (``widening``).
+    """
     validation = validation[: rows_to_keep(model.n_outputs)]
     rows, means = on_count_scale(model, validation.rows, validation.scores)
     scales, widening, shifts = None, spreads(rows.X), None
@@ -200,13 +215,17 @@ def _residuals(model: Model, validation: Validation, spreads: LevelSpreads) -> R
     )
     if backtest and scales is not None:
         residuals = with_prior_errors(residuals)
-    # With an offset, the model's support does not know the targets' own range.
+    # With an offset, the model has not stored the range of the targets themselves. So the residuals
+    # must tell whether zero bounds them.
     is_bounded = rows.y.min() == 0 or (rows.y.min() > 0 and residuals.power_law[0].all())
     return replace(residuals, non_negative=bool(model.has_offset and is_bounded))
 
 
 def caveat(model: Model) -> Remedy | None:
-    """Return why validation may be too kind, and what to do, if the rows look dependent."""
+    """Return why validation may be too kind, and what to do, if the rows look dependent.
+
+    A `Remedy` has one wording for Python and one for the command line.
+    """
     if not model.validation or model.dependence_given:
         return None
     if (column := time_column(model)) is not None:

@@ -3,6 +3,10 @@
 All of these come from a sample of rows in random order, whose classes are coded as -1 and 1, and
 from their *validation scores*: what a model that was not trained on a row outputs for it. The
 final model may have been trained on these rows.
+
+A score is an output before the inverse link function, and the model's *terms* are the parts whose
+scores add up to it. The sample is a `Block`, whose ``X`` has each category's level as a number from
+zero up. X may end with columns that are derived from the user's, such as the scores of a text.
 """
 
 import numpy as np
@@ -25,9 +29,9 @@ from daskelm._model.results.explanation import (
 )
 from daskelm._terms.stage import is_sure_gain
 
-_MAX_SHUFFLED_COLUMNS = 50  # Of a wider table, those are shuffled that the terms rely on most.
-# Each shuffled column takes a prediction of some rows. These limit the rows over all columns, and
-# those for one column.
+_MAX_SHUFFLED_COLUMNS = 50  # A wider table has only the columns shuffled that its terms use most.
+# Each shuffled column takes a prediction of some rows. The first number is the most rows over all
+# columns, and the second the fewest for one column.
 _MAX_TOTAL_ROWS = 60_000
 _MIN_ROWS = 200
 # The quick importance predicts one row for every few training rows, but no fewer than so many.
@@ -98,6 +102,8 @@ def _importance(model: Model, rows: Block, scores: Floats, n_total_rows: int) ->
     """Return each shuffled column's share of the rise in the loss, largest first.
 
     The result is empty for a model that is no better than a constant, whose shares would be noise.
+
+    ``n_total_rows`` is how many rows to predict, over all shuffled columns together.
     """
     if not _beats_a_constant(model, rows, scores):
         return {}
@@ -106,6 +112,7 @@ def _importance(model: Model, rows: Block, scores: Floats, n_total_rows: int) ->
     for term in model.terms:
         shares = term.column_shares
         reliance[list(shares)] += list(shares.values())
+    # A derived column counts for the user's column that is its source, and is shuffled with it.
     by_reliance = np.argsort(-columns.by_given(reliance), kind="stable").tolist()
     shuffled_columns = sorted(by_reliance[:_MAX_SHUFFLED_COLUMNS])
     values_per_row = model.n_outputs + (0 if sp.issparse(rows.X) else columns.count)
@@ -116,7 +123,8 @@ def _importance(model: Model, rows: Block, scores: Floats, n_total_rows: int) ->
     rows, scores = rows[:n_rows], scores[:n_rows]
     losses = _losses(model, rows, scores)
     # Training on a row has moved its score towards its target, by this much. Shuffling a column
-    # undoes a part of that, taken to be the column's share of the inputs. The rest is subtracted.
+    # undoes a part of that, taken to be the column's share of the hidden layer's inputs. The rest
+    # is subtracted from the shuffled scores, so that they compare with the validation scores.
     overfit = model.predictor.with_offsets(rows) - scores
     order = np.random.default_rng(0).permutation(len(rows))
 
@@ -134,7 +142,7 @@ def _importance(model: Model, rows: Block, scores: Floats, n_total_rows: int) ->
 
 
 def _beats_a_constant(model: Model, rows: Block, scores: Floats) -> bool:
-    """Return whether the scores surely have a lower loss than their mean, beside any offsets."""
+    """Return whether the scores have a significantly lower loss than a constant plus offsets."""
     offsets = with_offsets(np.zeros_like(scores), rows)
     constant = offsets + np.average(scores - offsets, axis=0, weights=rows.weights)
     gains = _losses(model, rows, constant) - _losses(model, rows, scores)
@@ -150,10 +158,13 @@ def _losses(model: Model, rows: Block, scores: Floats) -> Floats:
 
 
 def _effect(model: Model, X: Matrix, column: int, classes: tuple[int, ...]) -> Effect:
-    """Return the partial dependence at a column's quantiles, or at its commonest levels."""
+    """Return the partial dependence at a column's quantiles, or at its commonest levels.
+
+    It is of the probabilities of these ``classes``, or if there are none, of `charted_predictions`.
+    """
     values = column_of(X, column)
     if column in model.columns.categories:
-        # Gaps and unknown levels have no code from zero up.
+        # Missing values and unknown levels are not among the numbers from zero up.
         levels, counts = np.unique(values[values >= 0], return_counts=True)
         grid = levels[np.argsort(-counts, kind="stable")[:_MAX_EFFECT_LEVELS]]
     else:

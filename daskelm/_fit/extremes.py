@@ -1,8 +1,12 @@
 """Guards against the few extreme targets that can dominate a fit, or spoil an update.
 
-A row of totals, which spreadsheets often end with, is refused. Under squared error any others get a
-warning. They stay in the fit and in its validation, since a mean must count them if they are real,
-and only the user knows whether they are. An update that they have made worse is refused.
+A row of totals, which spreadsheets often end with, is refused. Under squared error, any other
+extreme targets get a warning. They stay in the fit and in its validation, since a mean must count
+them if they are real, and only the user knows whether they are. An *update*, which adds new rows to
+a fitted model, is refused if they have made the model worse.
+
+`Rows` are a lazy table, and a `Block` is a chunk of rows in memory. In a model with an *exposure*,
+the targets are rates and the rows' weights are their exposures.
 """
 
 import warnings
@@ -20,18 +24,21 @@ from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.model import Model
 
-_MIN_SHARE_OF_SQUARES = 0.05  # of all squared deviations, for one row
+_MIN_SHARE_OF_SQUARES = 0.05  # An extreme target alone has this share of all squared deviations.
 _TAIL = 0.02  # The usual range of the targets leaves out this share at either end.
-# An extreme target lies so many of those ranges from the median. In an update, a far one lies so
-# many ranges of the earlier targets beyond them.
+# An extreme target lies this many usual ranges from the median. In an update, a target is far if it
+# lies beyond the earlier targets by this many times their range.
 _MIN_RANGES = 10
-# By chance, one target may be the sum of a few others, or of a geometric series.
+# By chance, one target may be the sum of a few others, or of a geometric series. So a total must
+# sum this many distinct values, each below this share of it.
 _MIN_SUMMED_VALUES = 10
 _MAX_SHARE_OF_A_SUM = 0.25
-# Fewer rows cannot show harm. Fewer far targets are outliers, and more may be in another unit.
+# Fewer rows than this cannot show harm. Fewer far targets than this are taken for outliers, whereas
+# more may be in another unit.
 _MIN_JUDGED_ROWS = 10
 _HARM_FACTOR = 2  # An update does harm if it multiplies the mean squared error by more than this.
-_UNIT_RATIO = 5  # A week has more days than this, and a year more months.
+# A rate off by this factor suggests another unit, such as weeks for days or years for months.
+_UNIT_RATIO = 5
 _JUDGED_SHARE = 0.95  # of the rows; the rest, which the old model missed most, may be outliers
 _REMEDY = "Correct any outliers. If they are real, fit on all rows, perhaps with `loss='huber'`."
 
@@ -75,7 +82,10 @@ def check_targets(rows: Rows, moments: Moments, sample: Floats, n_rows: int, los
 
 
 def _extreme_targets(block: Block, median: Floats, limits: Floats) -> Parts:
-    """Return a description of each extreme target of a block, and each output's weighted sum."""
+    """Return a description of each extreme target of a block, and their weighted sum by output.
+
+    `Parts` is a tuple that is added element by element across the blocks.
+    """
     is_extreme = (np.abs(block.y - median) > limits) & (block.weights[:, None] > 0)
     descriptions = tuple(
         f"{block.y[row, output]:g} in {block.place(row)}" for row, output in np.argwhere(is_extreme)
@@ -113,7 +123,7 @@ def check_far_targets(old: Model, updated: Model, rows: Block) -> None:
         return
     low, high = old.support.target_ranges
     margin = np.where(high > low, _MIN_RANGES * (high - low), np.inf)
-    targets = without_base(rows, old.loss).y
+    targets = without_base(rows, old.loss).y  # This takes out any offsets.
     is_far = (targets < low - margin) | (targets > high + margin)
     if not is_far.any():
         return

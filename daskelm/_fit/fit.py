@@ -1,4 +1,15 @@
-"""A whole fit: scan the table, make a plan, fit the terms, and measure the errors."""
+"""A whole fit: scan the table, make a plan, fit the terms, and measure the errors.
+
+The *scan* is the first pass over the rows. It measures the columns and the targets, and draws a
+random sample, the table's ``examples``. A model is a sum of *terms*, and that sum is a row's
+*score*, its prediction before the inverse link function. The *dense* term is a hidden layer with
+its linear read-out, and a *plain ELM* has no other. *Sparse* terms look their weights up in tables,
+such as the grids called *tilings*. The plan has one of its ``stages`` for each sparse term that is
+to be tried.
+
+A fit with a time has a ``timing``. It reads a *panel* of whole series into memory, takes each
+series' level out of the targets, and after the other terms adds one that forecasts those levels.
+"""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -35,9 +46,10 @@ from daskelm._terms.dense.options import LayerOptions, ReadoutOptions
 from daskelm._terms.dense.stage import DenseStage
 from daskelm._terms.dense.term import dense_of, shifted
 
-# With sparse terms, passes do little for each row, and the scan does much for each block.
+# With sparse terms, passes do little for each row, and the scan does much for each block (chunk) of
+# rows. So blocks are made long.
 _MIN_BLOCK_ROWS = 2**16
-_CLOSE_TOTAL = 0.01  # a relative gap for which the loss's own optimum is not given up
+_CLOSE_TOTAL = 0.01  # A predicted total within this share of the true one is not corrected.
 _OUTLIER_DEVIATION = 3  # times the range of most targets; only outliers make it so large
 
 
@@ -58,8 +70,8 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
 def _follow_plan(table: TrainingTable, plan: Plan) -> Model:
     """Return the model of a scanned table, with all that its validation tells."""
     settings, loss = plan.settings, plan.settings.readout.objective
-    if targets := table.scan and table.scan.targets:
-        check_targets(table.rows, targets, table.examples.y, plan.table.n_rows, loss)
+    if moments := table.scan and table.scan.targets:
+        check_targets(table.rows, moments, table.examples.y, plan.table.n_rows, loss)
 
     raw_table = table
     if timing := plan.timing:  # The terms then learn what the series' own history leaves.
@@ -82,8 +94,8 @@ def _follow_plan(table: TrainingTable, plan: Plan) -> Model:
         # A plain ELM with a given penalty stays at the optimum of its loss, whatever its total.
         if plan.stages or not settings.readout.has_fixed_penalty:
             model, validation = _matching_the_total(model, validation, table)
-    elif validation and targets and loss.quadratic and plan.roles.splitter and not table.eval_set:
-        validation = _at_the_final_level(model, validation, targets)
+    elif validation and moments and loss.quadratic and plan.roles.splitter and not table.eval_set:
+        validation = _at_the_final_level(model, validation, moments)
     model.require_monotone()
 
     validated_terms = () if timing else fitted.validated_terms
@@ -92,7 +104,8 @@ def _follow_plan(table: TrainingTable, plan: Plan) -> Model:
         warn_of_low_last_step(
             model, validation.rows, with_offsets(validation.scores, validation.rows)
         )
-    # From here on, texts are scored by the weights that all rows gave, and not by their fold's.
+    # During the fit, a column of text was scored by weights that had not seen the row's fold. From
+    # here on, it is scored by the weights that all rows gave.
     words = tuple(replace(words, fold_weights=None, cuts=None) for words in model.columns.words)
     model = model.with_columns(replace(model.columns, words=words))
     terms = tuple(term.without_fit_state() for term in model.terms)
@@ -102,7 +115,7 @@ def _follow_plan(table: TrainingTable, plan: Plan) -> Model:
 def _assemble(fitted: FittedTerms, table: TrainingTable, plan: Plan) -> Model:
     """Return the model of these terms, before anything is known of its errors."""
     settings, dense = plan.settings, dense_of(fitted.terms)
-    summary = dense.readout.summary  # It has counted the rows, even if nothing else has.
+    summary = dense.readout.summary  # This is HᵀH or the like, which has always counted its rows.
     return Model(
         terms=fitted.terms,
         loss=fitted.loss,
@@ -133,7 +146,7 @@ def _matching_the_total(
     means = model.loss.inverse_link(model.predictor.with_offsets(rows))
     weights = rows.weights
     if rows.offset is not None and isinstance(model.loss, TweedieFamily):
-        # As in the loss itself, or the noise of a few rows with large offsets would decide.
+        # Rows are weighted as in the loss, or the noise of a few with large offsets would decide.
         weights = weights * np.exp((1 - model.loss.power) * (rows.offset - rows.offset.mean()))
     predicted_total, total = weights @ means, weights @ rows.y
     ratio = np.where(total > 0, total / predicted_total, 1)
@@ -150,6 +163,7 @@ def _at_the_final_level(model: Model, validation: Validation, targets: Moments) 
     """Shift validation scores to the level of the final model, where outliers set the two apart.
 
     One wild target moves the mean of any model that has seen it. Intervals must allow for that.
+    ``targets`` has the moments of all rows' targets.
     """
     low, high = np.quantile(validation.rows.y, [0.05, 0.95], axis=0)
     has_outliers = (high > low) & (targets.deviation > _OUTLIER_DEVIATION * (high - low))
@@ -162,7 +176,7 @@ def _at_the_final_level(model: Model, validation: Validation, targets: Moments) 
 
 
 def fit_layer(rows: Rows, options: LayerOptions, labelling: Labelling | None) -> Features:
-    """Fit a hidden layer alone, in one pass."""
+    """Fit a hidden layer alone, in one pass. ``labelling`` is set if the targets are classes."""
     seed = draw_seed(options.random_state)
     builder = layer_builder(options, seed)
     table = TrainingTable.of(rows, labelling, None, allow_missing=options.missing == "impute")

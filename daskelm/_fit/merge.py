@@ -4,6 +4,11 @@ Such a model keeps a *summary* of its rows: HᵀH and HᵀY for the hidden layer
 equivalent such as a QR factor. Summaries over the same hidden layer add up, and the read-out that
 is solved from their sum is exactly that of all the rows. The *best model*, which has further terms
 beside the hidden layer, keeps no such summary.
+
+A pass runs a function on each *block*, or chunk of rows, and adds up the results. A *scanned* table
+has had its first pass, which drew a sample of ``examples``. A model's *support* is the ranges of
+its training rows, and its *outlook* is what it knows of times and series if it was fitted with a
+time. `total` adds up those of its arguments that are not ``None``.
 """
 
 from collections import ChainMap
@@ -102,7 +107,9 @@ def add_to_summary(
         check_targets(table.rows, targets, table.examples.y, new_summary.n_rows, old.loss)
     warn_of_drifted_rows(drift, old.columns, old.n_rows)
 
-    # A best model keeps to its groups and tallies. GCV and leave-one-out take every row singly.
+    # A best model (which `is_updatable`) keeps its penalty if it was validated by groups or the
+    # like, or if each row counts many equal ones. GCV and leave-one-out would take every row
+    # singly, and so choose wrongly.
     has_groups = old.is_updatable and old.dependence_given
     keeps_penalty = has_groups or (old.is_updatable and table.repeats.are_tallied)
     if keeps_penalty:
@@ -128,7 +135,10 @@ def add_to_summary(
 
 
 def _summarise(block: Block, layer: Layer, form: str, support: Support | None) -> Parts | None:
-    """Return a block's summary, its unusual rows, its support and the moments of its targets."""
+    """Return a block's summary, its unusual rows, its support and the moments of its targets.
+
+    The summary's ``form`` is "gram" for HᵀH, "qr" for its factor, or "rows" for H itself.
+    """
     block = block.weighted()
     if not len(block):
         return None
@@ -145,7 +155,8 @@ def _summarise(block: Block, layer: Layer, form: str, support: Support | None) -
 def merge(models: Sequence[Model], settings: Settings) -> Model:
     """Return the model of all the models' rows.
 
-    Their validation rows are gone, so its probabilities and intervals come from theirs.
+    Their validation rows are gone, so the merged model's probabilities and intervals come from the
+    calibrations and residuals that the models have kept.
     """
     for other in models[1:]:
         _check_alike(models[0], other)
@@ -212,8 +223,9 @@ def _joint_classes(models: Sequence[Model], settings: Settings) -> Classes | Non
 def _joint_outlook(parts: Sequence[Model], support: Support | None) -> Outlook | None:
     """Return what a merged model can still know of forecasting, if any part was fitted with a time.
 
-    It no longer knows which series go on. But its intervals must widen with the distance ahead, as
-    they did in the first part, whose residuals it has. That distance starts at the latest time.
+    It no longer knows which series still run. But its intervals must widen with the distance ahead,
+    as they did in the first of the ``parts``, whose residuals it has. That distance starts at the
+    latest time of any part.
     """
     outlooks = [part.outlook for part in parts if part.outlook]
     if not outlooks:
@@ -244,7 +256,7 @@ def _with_targets(
     if model.target_names not in ((), names):
         # This refuses other names. A classifier has just one, and so nothing to put in order.
         order = find_columns(names, model.target_names, "The target of a model")
-        if classes is None:
+        if classes is None:  # `recode(A, b)` gives the summary for the targets `Y @ A + b`.
             summary = summary.recode(np.eye(len(names))[:, order], np.zeros(len(names)))
         model = replace(model, residuals=None, support=None)
     if classes and model.classes and classes.n_outputs > model.n_outputs:

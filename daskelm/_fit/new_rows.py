@@ -1,8 +1,13 @@
 """The first passes of an update, which find out what the new rows hold.
 
-One pass looks for levels of categories that the model has not seen. The next is the *survey*, which
-draws a sample of the rows and measures their ranges. From these, the model's terms learn for which
-new values they need weights.
+An *update* adds new rows to a fitted model. One pass looks for levels of categories that the model
+has not seen. The next is the *survey*, which draws a sample of the rows and measures their ranges.
+A pass runs a function on each *block*, or chunk of rows, and adds up the results.
+
+The model is a sum of *terms*. Some look their weights up by *codes*, small whole numbers that an
+*axis* makes of a column: one for each level, each bin of a number, or each numeric identifier.
+These passes tell the terms for which new values they need codes and weights. A forecast's model has
+an ``outlook``, whose own ``axis`` is that of the time.
 """
 
 import warnings
@@ -59,6 +64,8 @@ class Survey(Sums):
 
     Attributes
     ----------
+    sample
+        The distinct rows with the smallest hashes (``keys``), and how often each occurs.
     counts
         For each column of numeric identifiers, how often each value occurs.
     support
@@ -83,7 +90,8 @@ class NewRows:
     Attributes
     ----------
     rows
-        The rows as solvers read them: numbers, with classes coded and any offset as their ``base``.
+        The rows as solvers read them: numbers, with classes coded as -1 and 1. Any offset is their
+        ``base``, the score to which the terms add theirs.
     growth
         Gives the terms' axes further codes for the new levels, and for values beyond their range.
     """
@@ -128,19 +136,20 @@ class NewRows:
         return self.survey.sample.block
 
     def rows_without_first(self, n_held_out: int) -> Rows:
-        """Return all rows but the first so many of the sample, and any copies of those."""
+        """Return all rows except the sample's first ``n_held_out`` and any copies of those."""
         if not n_held_out:
             return self.rows
         return self.rows.apply(_with_keys_above, self.survey.sample.keys[n_held_out - 1])
 
     def columns_with_ranges(self, model: Model) -> Columns:
-        """Return the columns with the new levels, and with any range that many rows have left."""
+        """Return the columns with the new levels, and with wider ranges if many rows lie above."""
         columns = self.growth.columns
         ranges = columns.ranges.copy()
         binned_columns = {axis.column for axis in model.coded_axes if axis.edges is not None}
         for column in filter(self.growth.exceeds_range, binned_columns):
             ranges[1, column] = self.growth.maxima[column]
-            # As in a fit, only the last time is exact. Other ends must not reveal a row's value.
+            # As in a fit, only a time's upper end is exact. Others are rounded, so that a saved
+            # model does not reveal a row's value.
             if columns[column].kind != "timestamp":
                 ranges[1, column] = round_outwards(ranges[:, [column]])[1, 0]
         return replace(columns, ranges=ranges)
@@ -199,11 +208,16 @@ def _tally_unseen_levels(block: Block, columns: Columns) -> Parts | None:
 
 
 def _with_levels(category: Category, tally: Tally) -> Category:
-    """Return the category with the tally's levels appended, the commonest first."""
+    """Return the category with the new levels appended, the commonest first.
+
+    The ``tally`` has the distinct new texts, each with its number of ``rows`` and their
+    ``weights``.
+    """
     tally = replace(tally, declared_as_text=category.matching == "text")
     new, weights, _ = rank_levels(tally, category.case_sensitive)
     if category.dropped_share and category.matching != "text" and are_phrases(new):
-        # As in a fit, a name from a single row gets no level.
+        # The fit has dropped rare levels, and these texts have several words, as names do. As in
+        # the fit, such a name gets no level if it is from a single row.
         new = new.filter(weights > (tally.weights / tally.rows).min())
     texts = pa.concat_arrays([as_arrow(category.levels), as_arrow(new)])[:MAX_LEVELS]
     if len(texts) > MAX_TUPLE_LEVELS:  # Many levels are packed, which saves and loads them at once.

@@ -7,7 +7,9 @@ and the dry run follow the same plan.
 A model is a sum of *terms*. The *dense* one is a hidden layer with its read-out, and is *shaped* if
 its neurons are adapted to the targets, or *frozen* if they come from an earlier fit. *Sparse* terms
 may follow, which look their weights up: above all *tiles*, the cells of grids called *tilings*.
-*Events* are the rows whose target is not the commonest one.
+*Events* are the rows whose target is not the commonest one. The table's ``examples`` are the scan's
+sample. A *splitter* divides the rows for validation, and *fold keys* are hashes of the rows'
+content, by which copies of a row share a fold.
 """
 
 from dataclasses import dataclass, replace
@@ -55,13 +57,17 @@ from daskelm._terms.registry import STAGES
 from daskelm._terms.rows import MAX_VALIDATION_ROWS, SampleShares, values_per_row
 from daskelm._terms.stage import Stage, TableFacts, is_sure_gain
 
-MAX_OUTPUTS = 100  # for sparse terms; beyond it, a tiling's share of the weights is a few dozen
+# Sparse terms serve up to this many outputs. With more, a tiling's share of the weights that a
+# model can afford would be only a few dozen.
+MAX_OUTPUTS = 100
 MIN_ROWS = 250  # With fewer, the validation rows cannot tell whether a sparse term helps.
 # Choosing tilings by whole folds is less precise, and pays only with this share of duplicate rows.
 MANY_DUPLICATES = 0.2
-# So few more rows would lower the error by under 0.2%, which is not worth solving the terms again.
+# If the validation rows are a smaller share of all rows, learning them too would lower the error by
+# under 0.2%, which is not worth solving the terms again.
 _NEGLIGIBLE_SHARE = 0.025
-# A sample is held several times: two being added, joined and trimmed, or as given and as numbers.
+# A sample is held several times: two partial ones are joined and trimmed, and later it is kept both
+# as given and as numbers.
 _SAMPLE_COPIES = 4
 
 # These bound the trial of whether a table with few events needs neurons.
@@ -78,7 +84,8 @@ class Plan:
     settings
         What the user asked for, with the loss that the fit has settled on.
     dense, stages
-        How the dense term is made, and the stages of the sparse terms that may follow it.
+        How the dense term is made, and a `Stage` for each sparse term that may follow. A stage
+        chooses its term's structure, or drops the term.
     skipped
         By name, the terms that were left to our choice and will not be tried, each with the reason.
     roles
@@ -117,7 +124,7 @@ class Plan:
         for stage in self.stages:
             cost += stage.cost(table)
         for last, stage in pairwise(self.stages):
-            if stage.may_precede_last(table):
+            if stage.may_precede_last(table):  # Swapping the two runs the earlier stage again.
                 cost += replace(last.cost(table), client_bytes=0, temporary_bytes=0)
         return cost + self.timing.cost if self.timing else cost
 
@@ -138,7 +145,11 @@ def make_plan(
     frozen: Features | None,
     timing: Timing | None = None,
 ) -> Plan:
-    """Return the plan for what is known of the table. Raises an error if it exceeds the memory."""
+    """Return the plan for what is known of the table. Raises an error if it exceeds the memory.
+
+    ``seed`` decides the folds, and ``layer_seed`` the hidden layer and the scan's sample.
+    ``frozen`` is a hidden layer from another fit, which this one uses as it is.
+    """
     obstacle = obstacle_to_sparse_terms(table, settings)
     is_sparse = settings.wants_sparse_terms and not obstacle
     is_linear = (
@@ -163,9 +174,11 @@ def make_plan(
         options = replace(options, criterion="kfold")
     facts = _facts(table, settings, roles, is_sparse, timing)
     # Under a weak penalty, a time and a column that nearly equals it get huge weights that cancel.
-    # They no longer do in a later row, whose time is moved back into the training range.
+    # They fail to cancel in a later row, whose time is moved back into the training range unless it
+    # is among `columns.trends`.
     columns = table.columns
     times = {column for column, encoder in columns.encoders.items() if encoder.kind == "timestamp"}
+    # The best model is the default one, which unlike a plain ELM may have further terms.
     if settings.is_best_model and (facts.rows_are_dependent or times.difference(columns.trends)):
         options = replace(options, avoids_weak_penalties=True)
     builder = layer_builder(settings.layer, layer_seed)
@@ -255,8 +268,8 @@ def _fold_keys(
     if table.scan is None or table.scan.pairs is None or repeats.coincide:
         return None
     # Leaving one row out would leave its copies in, so folds replace it if that choice is ours.
-    is_open = options.validation == "loo" and options.criterion == "auto"
-    needs_folds = not splitter and is_open and not options.neuron_step and repeats.many_copies
+    is_our_choice = options.validation == "loo" and options.criterion == "auto"
+    needs_folds = not splitter and is_our_choice and not options.neuron_step and repeats.many_copies
     if not (needs_folds or isinstance(splitter, KFold | Holdout | GroupKFold)):
         return None
     sample = table.numeric_examples

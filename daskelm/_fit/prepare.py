@@ -1,4 +1,14 @@
-"""All that comes before the first term: checking the options, scanning the table, and planning."""
+"""All that comes before any weights are fitted: checking the options, scanning and planning.
+
+The *scan* is the first pass over the rows. It decides how each column is read (its *encoder*),
+counts each column's distinct values (its *tally*), and draws a random sample, the table's
+``examples``. `Rows` are a lazy table, a `Block` is a chunk of it, and their ``metadata`` names what
+the user gave beside X, y and the weights, such as "time".
+
+A model is a hidden layer with its read-out, perhaps followed by *sparse terms*, which look their
+weights up in tables such as *tiles*, the cells of grids. The plan has one of its ``stages`` for
+each of those.
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -65,20 +75,21 @@ def final_plan(
 ) -> tuple[TrainingTable, Plan]:
     """Scan the table and any ``eval_set``, and return it with the plan that then follows.
 
-    With ``max_blocks``, the scan reads only so many, which is enough for a dry run.
+    With ``max_blocks``, the scan reads only that many blocks, which is enough for a dry run.
     """
     settings, layer_seed = plan.settings, plan.dense.seed
     unscanned, loss = table, settings.readout.objective
-    # A series has its own state, which says more than the words of its name.
+    # In a forecast, a series' own history says more than the words of its name would.
     reads_words = settings.wants_sparse_terms and not (frozen or settings.is_forecast)
     table = table.scanned(plan.n_examples, layer_seed, bool(plan.stages), max_blocks, reads_words)
     if plan.stages and not frozen and obstacle_to_sparse_terms(table, settings):
+        # The scan has ruled out sparse terms, so the table is prepared for a hidden layer alone.
         if table.repeats.share >= MIN_LARGE_SHARE:
-            # This scan samples distinct rows. Otherwise every row might be a copy of one that
-            # shapes the layer, and none could validate it.
+            # Many rows repeat, so this scan samples distinct rows. Otherwise every row might be a
+            # copy of one to which the layer is adapted, and none could validate it.
             table = unscanned.scanned(plan.n_examples, layer_seed, False, max_blocks, reads_words)
         assert table.scan
-        n_indicators = table.scan.indicators_in_place_of_tiles
+        n_indicators = table.scan.indicators_in_place_of_tiles  # These are one-hot inputs.
         table = replace(table, columns=table.scan.fit_columns(table.columns, True, n_indicators))
     _warn_of_leak(table)
     table = _with_constraints(_with_series_in_any_case(table, settings), settings)
@@ -98,17 +109,18 @@ def final_plan(
         table = replace(table, columns=with_trends(table, EvalSetSplit(), layer_seed, False))
     if reads_words and not max_blocks:
         table = with_words(table, loss, layer_seed, timing.cuts if timing else None)
-        with_neurons = {words.column for words in table.columns.words}
+        # A text is kept only if a bag-of-words model of it was found to help.
+        helpful = {words.column for words in table.columns.words}
         useless = [
             column
             for column, encoder in table.columns.encoders.items()
-            if isinstance(encoder, Text) and encoder.has_words and column not in with_neurons
+            if isinstance(encoder, Text) and encoder.has_words and column not in helpful
         ]
         if useless:  # Without those texts, rows may be equal, which only a new scan can tell.
             return final_plan(_with_texts(unscanned, useless, Text()), plan, frozen)
     plan = make_plan(table, settings, plan.roles.seed, layer_seed, frozen, timing)
 
-    if plan.roles.fold_keys:
+    if plan.roles.fold_keys:  # These hashes put the copies of a row into one fold.
         keys = plan.roles.fold_keys.mark(table.numeric_examples).fold_key
         table = table.with_examples(fold_key=keys)
     # This takes a pass if the layer needed no scan, and the solver must know the number of rows.
@@ -118,7 +130,7 @@ def final_plan(
 
 
 def _with_texts(table: TrainingTable, places: list[int], encoder: Text) -> TrainingTable:
-    """Return a table whose scan will take the columns in these places for such text."""
+    """Return a table whose columns at these positions have this encoder of text."""
     encoders = table.columns.encoders | dict.fromkeys(places, encoder)
     return replace(table, columns=replace(table.columns, encoders=encoders))
 
@@ -217,16 +229,17 @@ def _with_declared_series(rows: Rows, settings: Settings) -> Rows:
 
 
 def _with_series_in_any_case(table: TrainingTable, settings: Settings) -> TrainingTable:
-    """Return the scanned table in which "Tea" and "tea" name one series, though they are declared.
+    """Return the scanned table in which "Tea" and "tea" name one series.
 
-    Case still counts in identifiers such as "S01", and if both spellings have rows at one time.
+    The series' columns were declared categories, in which letter case would otherwise count. It
+    still counts in identifiers such as "S01", and if both spellings have rows at one time.
     """
     columns, scan = table.columns, table.scan
     series = settings.series_columns(columns) or ()
     if not (series and scan and scan.moments and scan.tallies):
         return table
 
-    def n_cells(columns: Columns) -> int:
+    def n_series_times(columns: Columns) -> int:
         """Return how many distinct pairs of a series and a time the sample has."""
         sample = columns.read(table.examples.block)
         return int(groups_of(names_of(sample.X, series), sample.time).max()) + 1
@@ -237,7 +250,7 @@ def _with_series_in_any_case(table: TrainingTable, settings: Settings) -> Traini
             row_weight, n_indicators = scan.moments.min_weight, category.n_common
             any_case = fit_category(tally, row_weight, True, n_indicators, case_sensitive=False)
             candidate = replace(columns, encoders=columns.encoders | {column: any_case})
-            if not any_case.merged or n_cells(candidate) == n_cells(columns):
+            if not any_case.merged or n_series_times(candidate) == n_series_times(columns):
                 columns, category = candidate, any_case
         if isinstance(category.levels, tuple):
             levels = as_arrow(category.levels)
@@ -246,6 +259,7 @@ def _with_series_in_any_case(table: TrainingTable, settings: Settings) -> Traini
 
 
 def _as_categories(block: Block, series: tuple[int, ...]) -> Block:
+    """Return the block with those of the columns ``series`` that hold text made categorical."""
     if not isinstance(block.X, pd.DataFrame):
         return block
     names = block.X.iloc[:, list(series)]

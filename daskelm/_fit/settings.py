@@ -3,6 +3,9 @@
 There are two kinds of model. A *plain ELM* is the papers' method: one random hidden layer and a
 linear read-out. The *best model* is the default. It has an adaptive hidden layer, and may add
 further terms, such as *tiles*: piecewise constant functions on grids, each grid being a *tiling*.
+
+In a forecast, a series' *states* are those of the exponential smoothers that follow its level, and
+time is counted in *steps*.
 """
 
 from collections.abc import Mapping
@@ -46,7 +49,7 @@ class Settings:
     known_classes
         Labels that exist although the rows may lack them.
     exposure
-        The column that the rows' weights came from, if they are exposures.
+        The column that the rows' weights came from, if they are exposures and the targets rates.
     has_offset, offset_column
         Whether the rows come with offsets, and the name of their column if it had one.
     text
@@ -77,7 +80,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         """Raise an `OptionError` for an invalid value, or for values that do not go together."""
-        loss = self.readout.objective
+        loss = self.readout.objective  # This is the `Loss` that the read-out's options name.
         if ("classification" if self.classify else "regression") not in loss.tasks:
             raise OptionError(f"`loss={loss.name!r}` is for {loss.tasks[0]} only.")
         self._check_class_weight()
@@ -173,7 +176,7 @@ class Settings:
 
     @property
     def wants_sparse_terms(self) -> bool:
-        """Whether tiles and the like are to be tried. Monotone constraints need them too."""
+        """Whether tiles and other look-up terms are tried. Monotone constraints need them too."""
         return bool(self.tilings) or self.constrained
 
     @property
@@ -259,9 +262,9 @@ def as_best_model(given: Settings) -> Settings:
     settings = given
     if "hidden" in given.unset:
         # If no option of the layer is given, its size and its dtype are ours to choose as well.
-        is_open = given.layer == LayerOptions(missing=given.layer.missing)
+        is_layer_unset = given.layer == LayerOptions(missing=given.layer.missing)
         layer = replace(given.layer, weights="adaptive")
-        settings = replace(settings, layer=layer, hidden="auto" if is_open else "layer")
+        settings = replace(settings, layer=layer, hidden="auto" if is_layer_unset else "layer")
     if _may_choose_loss(given):
         with suppress(OptionError):  # The user may have named a solver for squared loss only.
             settings = _with_loss(settings, "log_loss")
@@ -287,6 +290,7 @@ def with_fitted_choices(settings: Settings, model: Model) -> Settings:
 
 
 def _may_choose_loss(settings: Settings) -> bool:
+    """Return whether this is a classifier whose loss the user has left unset."""
     return settings.classify and "loss" in settings.unset
 
 

@@ -1,11 +1,18 @@
 """Adding rows to a fitted model without reading the old ones.
 
-A model that is one hidden layer under squared loss adds the new rows to its summary, which gives
-exactly the model of all rows. Any other best model keeps the structure that its fit chose: its
-terms grow for new levels and values, and each is then solved on the new rows with its old weights
-as the prior.
+A model is a sum of *terms*, and that sum is a row's *score*. The first, *dense* term is a hidden
+layer with its read-out. A *plain ELM* has no other. The *best model*, which is the default and
+``is_updatable``, may also have terms that look up weights for levels and ranges of values.
 
-Either way, new rows then tell whether the update did harm, and what the model's errors now are.
+A model that is one hidden layer under squared loss adds the new rows to its *summary*, HᵀH and HᵀY
+or an equivalent, which gives exactly the model of all rows. Any other best model keeps the
+structure that its fit chose: its terms grow for new levels and values, and each is then solved on
+the new rows with its old weights as the prior. A forecast, which has an ``outlook``, then also
+advances its ``series_state``: the smoothers that follow each series. Its other terms are called
+*static*.
+
+Either way, the new rows then tell whether the update did harm, and what the model's errors are.
+Their *survey* is a first pass that counts and samples them, and a `Block` is some rows in memory.
 """
 
 from collections.abc import Sequence
@@ -101,7 +108,9 @@ def update(old: Model, rows: Rows, settings: Settings, seed: int) -> Model:
             model = replace(model, update_status=UpdateStatus(n_fitted, errors))
             validation = validation or _validation_by_old_model(old, model, scored)
     model = reassess(old, model, validation, table)
-    if old.is_updatable:  # Words learn last, so that the terms have seen scores of unseen texts.
+    # The weights of words in text columns are updated last. The terms have thus learned from scores
+    # of texts that those weights had not seen, as they will be in a prediction.
+    if old.is_updatable:
         model = with_updated_words(model, table.rows, seed)
     return replace(model, n_passes=current_journal().n_passes, provenance=old.provenance.updated())
 
@@ -124,7 +133,8 @@ def _update_by_priors(
     the scores that they had before that.
     """
     columns = new.columns_with_ranges(old)
-    # Times are meant to move on. Other columns may have changed their unit.
+    # Times are meant to leave their old range, so only the other columns are checked against
+    # theirs. Those may have changed their unit.
     is_time = [columns[column].kind == "timestamp" for column in range(columns.count)]
     expected = replace(columns, ranges=np.where(is_time, columns.ranges, old.columns.ranges))
     warn_of_drifted_rows(Drift.of(new.sample.X, expected, INPUT_MARGIN), expected, old.n_rows)
@@ -144,13 +154,15 @@ def _update_by_priors(
     )
     outlook = moved_on(old, new) if old.outlook else None
     series = SeriesUpdate.of(old, new, outlook) if outlook and old.series_state else None
-    # Format 3 fitted some terms to logarithms, and all the new rows may be holidays.
+    # The terms cannot learn if the model is from a file of format 3 that fitted them to logarithms,
+    # or if all new rows have lost their weight, as holidays do.
     can_learn = not isinstance(old.loss, LogScale) and (
         series is None or series.normalisation(sample).weights.any()
     )
     if series and can_learn:
         rows = rows.apply(series.normalisation).apply(Block.weighted)
 
+    # As in the fit, several targets are divided by their sizes while the terms are solved.
     scales = TargetScales(old.target_scales, old.loss.has_log_link)
     rows, terms = rows.apply(scales.divided), scales.inverse.multiplied(old.static_terms)
     new_values = NewValues(
@@ -186,7 +198,7 @@ def _update_by_priors(
 
 
 def _n_held_out(old: Model, new: NewRows) -> int:
-    """Return how many rows to hold out: none if they are few, or tell about each other."""
+    """Return how many rows to hold out: none if they are few, or are not independent."""
     count = len(new.sample) // N_FOLDS
     are_dependent = old.outlook or new.sample.groups is not None
     # Held-out rows are distinct, and so would be unlike others that repeat.
@@ -197,8 +209,9 @@ def _n_held_out(old: Model, new: NewRows) -> int:
 def _solve_in_turn(terms: Sequence[Term], rows: TrainingRows) -> tuple[Term, ...]:
     """Solve each term on top of all the others, with its present weights as the prior.
 
-    Terms that can follow a change in all rows go first, or the few levels at hand would take it.
-    The dense term goes last, so that what is particular to a new level goes to that level.
+    Terms that can follow a change in all rows go first. Otherwise such a change would be credited
+    to the few levels that the new rows have. The dense term goes last, so that what is particular
+    to a new level goes to that level's own weight.
     """
     solved, prior = list(terms), Prior(keeps_weights=True)
     order = sorted(range(1, len(terms)), key=lambda index: not terms[index].follows_common_changes)
@@ -215,7 +228,7 @@ def _validation_by_old_model(old: Model, updated: Model, rows: Block) -> Validat
         axis = old.outlook.axis
         ahead = axis.steps(rows.time) - axis.last_step
         return Validation(rows, scores)[np.flatnonzero((ahead > 0) & (ahead <= axis.horizon))]
-    # What all rows have taught the model alike is no longer an error.
+    # A shift that the update has given to all rows alike is no error of the updated model.
     scores += np.median(updated.predictor(rows.X) - scores, axis=0)
     return Validation(rows, scores, clusters=rows.groups)
 

@@ -1,11 +1,15 @@
 """Fitting and updating word neurons, on a bounded sample of a table's texts.
 
 A *word neuron* is a TF-IDF feature of one word or pair of words. The model's *terms*, such as its
-hidden layer, are fitted afterwards. The *scan* is the fit's first pass, which samples the rows.
+hidden layer, are fitted afterwards. The *scan* is the fit's first pass, which samples the rows as
+the table's ``examples``. A `Block` is some rows in memory. `Cells` are one column,
+dictionary-encoded: ``spellings`` are its distinct texts, and ``rows`` has each row's index into
+those.
 
-Each column of free text or of names gets a vocabulary and a ridge read-out. It keeps them only if
-their out-of-fold scores explain what a small layer of the other columns leaves. The scores then
-join the table as further columns; see `daskelm._data.columns.word_neurons`.
+Each column of free text or of names gets a vocabulary and a ridge regression on it, whose
+predictions are its *scores*. It keeps them only if their out-of-fold scores explain what a small
+ELM of the other columns leaves. The scores then join the table as further columns; see
+`daskelm._data.columns.word_neurons`.
 """
 
 from dataclasses import replace
@@ -100,6 +104,7 @@ def _candidates(table: TrainingTable) -> list[int]:
             and encoder.matching != "text"  # Only declared categories match by exact text.
             and column < table.columns.n_given  # Later columns are derived from the user's.
         ):
+            # Levels that were too rare to keep are counted as one for each of their rows.
             n_levels = len(encoder.levels) + encoder.dropped_share * n_rows
             are_rare = n_levels >= max(_MIN_NAMES, n_rows / _MAX_ROWS_PER_NAME)
             if are_rare and are_phrases(Cells.of(table.examples.X.iloc[:, column]).spellings):
@@ -120,7 +125,7 @@ def _sample_block(block: Block, columns: list[int], n_rows: int, seed: int) -> S
 
 
 def _with_working_targets(rows: Block, classes: Classes | None, loss: Loss) -> Block:
-    """Return the rows with class codes, or with what their offsets leave of the targets."""
+    """Return the rows with classes coded as -1 and 1, or with targets less their offsets."""
     return class_codes(rows, classes) if classes else without_base(with_base(rows), loss)
 
 
@@ -129,8 +134,9 @@ def _fit(
 ) -> WordNeurons | None:
     """Return a column's word neurons, with the penalty that suits one fold best.
 
-    For each of the ``cuts``, the folds' weights are solved on the rows before it. With ``by_text``,
-    equal texts share a fold.
+    For each of the ``cuts``, which are times, the folds' weights are solved on the rows before it.
+    With ``by_text``, equal texts share a fold. The result is ``None`` if the column has no words,
+    or if its rows before the first cut all lie in one fold.
     """
     known_rows = np.ones((1, len(sample)), bool) if cuts is None else sample.time < cuts[:, None]
     is_early = known_rows[0]
@@ -175,7 +181,7 @@ def _fit(
         weights=_ridge(features, y - centre, row_weights, penalty),
         target_range=target_range,
         centre=centre,
-        precision=penalty + row_weights @ features.power(2),
+        precision=penalty + row_weights @ features.power(2),  # This is the Hessian's diagonal.
         fold_weights=np.array(fold_weights),
         cuts=cuts,
         folds_by_text=by_text,
@@ -206,7 +212,7 @@ def _ridge(
 def _helpful(
     table: TrainingTable, candidates: list[WordNeurons], loss: Loss, seed: int
 ) -> tuple[WordNeurons, ...]:
-    """Return those whose scores significantly reduce the residuals of a small trial ELM."""
+    """Return the candidates whose scores significantly reduce the residuals of a small ELM."""
     if not candidates:
         return ()
     rows = _with_working_targets(table.examples.block[:VALIDATION_ROWS], table.classes, loss)
