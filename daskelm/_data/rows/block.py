@@ -22,8 +22,8 @@ _BLOCK_FIELDS = ("index", "start", "batch_bytes")  # These describe the block as
 class Block:
     """Some rows, with their targets, weights and whatever else is known of each row.
 
-    Every field down to ``working_target`` has one entry for each row, or is ``None``. The first
-    seven start as whatever the user's data holds, and are numeric by the time a kernel sees them.
+    Every field down to ``working_target`` has one entry for each row, or is ``None``. Those down to
+    ``offset`` start as whatever the user's data holds, and are numeric when a kernel sees them.
 
     Attributes
     ----------
@@ -31,7 +31,7 @@ class Block:
     y : array of shape (n_rows, n_outputs)
     sample_weight : array of shape (n_rows,)
     groups
-        The row's group, as the user gave it and later as a 64-bit key.
+        The row's group for cross-validation, as the user gave it and later as a 64-bit key.
     time
         The row's time, as the user gave it and later as a number.
     incumbent
@@ -50,9 +50,9 @@ class Block:
     may_validate
         Whether the row may be used for validation. ``None`` means that all may.
     in_eval_set
-        Whether the row belongs to the user's ``eval_set``.
+        Whether the row belongs to ``eval_set``, the rows that the user gave to validate on.
     working_target : array of shape (n_rows, n_outputs)
-        The targets from which an adaptive layer learns its neurons, if they are not ``y``.
+        The targets to which a hidden layer's neurons are adapted, if they are not ``y``.
     index
         The block's number among all blocks.
     start
@@ -95,7 +95,7 @@ class Block:
 
     @classmethod
     def concatenate(cls, blocks: Sequence["Block"]) -> "Block":
-        """Stack blocks whose X is numeric. The result has weights, and the fields that all have."""
+        """Stack blocks whose X is numeric. The result has weights, and the fields they share."""
         parts = [block.per_row() | {"sample_weight": block.weights} for block in blocks]
         names = [name for name in parts[0] if all(name in part for part in parts)]
         return cls(**{name: stack_rows([part[name] for part in parts]) for name in names})

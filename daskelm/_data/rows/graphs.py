@@ -5,7 +5,7 @@ a *kernel*, which computes the block's result. Further tasks add those results i
 
 A graph is a plain dictionary from keys to tasks. It is built in *layers*, each of which calls one
 function on many lists of arguments. A `TaskRef` stands for the result of one task, and can be an
-argument in a later layer.
+argument in a later layer. A pass's *job* is its steps, its kernel and their arguments.
 """
 
 import math
@@ -30,9 +30,9 @@ from daskelm._math.arrays import Matrix, arrays_in, spans
 from daskelm._version import __version__
 
 _MAX_SHORT_PASS_BLOCKS = 8  # A pass with up to this many blocks for each thread counts as short.
-_MAX_COPIED_BYTES = 2**26  # All copies of a short pass's job must go through the scheduler.
+_MAX_COPIED_BYTES = 2**26  # This limits all copies of a job, which go through the scheduler.
 _TASKS_PER_THREAD = 24  # With fewer, the threads would finish a long pass far apart.
-_MAX_RUN_BLOCKS = 64  # A whole run is done again if its worker is lost.
+_MAX_RUN_BLOCKS = 64  # All the blocks of one task are done again if its worker is lost.
 
 # For each thread of one worker, the indices of the blocks that it should process.
 WorkerBlocks = Sequence[Sequence[int]]
@@ -153,7 +153,10 @@ def _sum_blocks(job: BlockJob, blocks: Iterable[Block]) -> PartialSum:
 
 
 def _read_and_sum_blocks(job: BlockJob, reads: Sequence[Task]) -> PartialSum:
-    """Do as `_sum_blocks`, but read the blocks one at a time. Dask runs no task in a plain list."""
+    """Do as `_sum_blocks`, but call each of the tasks ``reads`` only when its block is needed.
+
+    They arrive uncalled because Dask does not run tasks that lie in a plain list.
+    """
     return _sum_blocks(job, map(operator.call, reads))
 
 
@@ -164,7 +167,7 @@ def _unique_name(label: str) -> str:
 def add_layer(
     graph: dict, label: str, function: Callable[..., Any], argument_lists: Sequence[Sequence[Any]]
 ) -> list[TaskRef]:
-    """Extend the graph by a call of the function for each list of arguments, and refer to those."""
+    """Add a task to the graph for each list of arguments, and return references to the tasks."""
     name = _unique_name(label)
     for index, arguments in enumerate(argument_lists):
         graph[name, index] = Task((name, index), function, *arguments)
@@ -172,10 +175,11 @@ def add_layer(
 
 
 def share_job(graph: dict, job: BlockJob) -> TaskRef:
-    """Extend the graph by one node that holds the job, and refer to that.
+    """Extend the graph by one node that holds the job, and return a reference to that node.
 
-    Arguments would be copied into every task, several shared nodes would switch off the queuing
-    that bounds memory, and scattered data would die with its worker.
+    The other ways are worse. As a plain argument, the job would be copied into every task. Several
+    shared nodes would switch off the scheduler's queuing, which bounds memory. Data from
+    ``Client.scatter`` would be lost with its worker.
     """
     key = _unique_name("parameters")
     graph[key] = DataNode(key, job)
@@ -191,15 +195,15 @@ def sum_each_block(graph: dict, job: BlockJob, blocks: Sequence[Task]) -> list[T
 def sum_runs_of_blocks(graph: dict, job: BlockJob, blocks: Sequence[Task]) -> list[TaskRef]:
     """Extend a cluster's graph by tasks that each return the `PartialSum` of consecutive blocks.
 
-    The blocks may depend on no other task.
+    ``blocks`` has a task that reads each block. Those tasks must depend on no others.
 
     Tasks should be few, since the scheduler spends about a millisecond on each, however many
-    workers there are. But it hands a worker its next task before the last one is done, so of a
-    few queued tasks one worker may get most. And it sends tasks that are too few to queue to
-    whichever worker holds their dependency.
+    workers there are. But few tasks are spread unevenly. If they are queued, one worker may get
+    most, since it is handed its next task before the last one is done. If they are too few to be
+    queued and share a dependency, all go to the worker that holds it.
 
-    So a short pass gets two tasks for each thread, each with a copy of the job. More would be
-    queued. With one, an adaptive cluster would never grow, since it needs more tasks than threads.
+    So a short pass gets two tasks for each thread, each with a copy of the job. More tasks would be
+    queued. With only one for each thread, an adaptive cluster would never add workers.
     A long pass gets many tasks, which share one copy of the job.
     """
     threads = n_threads()
@@ -223,7 +227,7 @@ def split_evenly(items: Sequence[Any], n_groups: int) -> list[Sequence[Any]]:
 
 
 def add_in_tree(graph: dict, sums: list[TaskRef]) -> TaskRef:
-    """Extend the graph by a tree that adds these results, and refer to its root."""
+    """Extend the graph by a tree that adds these results, and return a reference to its root."""
     fan_in = setting("fan-in")
     while len(sums) > 1:
         groups = [sums[start : start + fan_in] for start in range(0, len(sums), fan_in)]
@@ -232,7 +236,9 @@ def add_in_tree(graph: dict, sums: list[TaskRef]) -> TaskRef:
 
 
 def add_on_worker(graph: dict, sums: list[TaskRef], worker_blocks: WorkerBlocks) -> TaskRef:
-    """Extend the graph to add the results of one worker's blocks, and refer to their sum.
+    """Extend the graph to add the results of one worker's blocks, and return a reference to that.
+
+    ``sums`` refers to the result of every block of the pass, by the block's index.
 
     Each thread's tasks form a chain, in which each adds to the sum of the one before. So no task
     waits in a queue, from which an idle worker would steal it with all its data.

@@ -1,7 +1,7 @@
 """Hashes that no chunking, memory layout or library version changes.
 
 The 64-bit hashes stand in for random numbers, as when rows are sampled or put into folds, so that
-a row fares the same in whichever block it lies. `digest` identifies data and settings in saved
+a row fares the same however the data is chunked. `digest` identifies data and settings in saved
 models and checkpoints, so its values must never change.
 """
 
@@ -22,7 +22,7 @@ _MAX_COPIED_ELEMENTS = 2**18
 
 def draw_seed(random_state: Any) -> int:
     """Return an integer seed, drawn from any ``random_state`` that scikit-learn accepts."""
-    if isinstance(random_state, int):  # This spares the commands the import of scikit-learn.
+    if isinstance(random_state, int):  # This spares the command line the import of scikit-learn.
         generator = np.random.RandomState(random_state)
     else:
         from sklearn.utils import check_random_state
@@ -52,6 +52,7 @@ def hash_rows(X: Matrix, seed: int) -> Ints:
     # Each value's bits are multiplied by an odd factor for its column, and the products are added.
     factors = mix(np.arange(X.shape[1], dtype=np.uint64), seed) | np.uint64(1)
     if sp.issparse(X):
+        # With one column and a factor of 1, each sum is the bit pattern of one stored value.
         bits = sum_bit_patterns(as_floats(X.data)[:, None], np.ones(1, np.uint64))
         return mix(sp.csr_array((bits, X.indices, X.indptr), shape=X.shape) @ factors, seed)
     return mix(sum_bit_patterns(as_floats(X), factors), seed)

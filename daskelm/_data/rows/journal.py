@@ -31,7 +31,7 @@ Checksums = tuple[tuple[int, Floats], ...]  # These are pairs of a block's index
 
 MANIFEST = "job.npz"  # This file says which data and settings a checkpoint belongs to.
 UPDATE_PREFIX = "update-"  # Each `partial_fit` of a model has a subfolder whose name starts so.
-_CHECKSUM_TOLERANCE = 1e-6  # This allows for rounding, relative to the most that a sum can be.
+_CHECKSUM_TOLERANCE = 1e-6  # Rounding may change a sum by this share of its greatest possible size.
 
 
 class Journal:
@@ -48,7 +48,8 @@ class Journal:
         """Refuse a block whose checksum differs from that in an earlier pass over its data set."""
         for index, power_sums in checksums:
             earlier = self._checksums.setdefault((data_set_id, index), power_sums)
-            # The counts must be equal, and the sums may differ only by rounding.
+            # The counts must be equal, and the sums may differ only by rounding. By the
+            # Cauchy-Schwarz inequality, no sum of the values exceeds sqrt(count * squares).
             count, _, squares = earlier.T
             scale = np.column_stack([np.zeros_like(count), np.sqrt(count * squares), squares])
             if (np.abs(power_sums - earlier) > _CHECKSUM_TOLERANCE * scale).any():
@@ -60,14 +61,15 @@ class Journal:
     def begin(self, label: str, shared: tuple, n_blocks: int, saving: Saving) -> tuple[int, Any]:
         """Start a pass, and return how many of its blocks are done already, and their sum.
 
-        ``label`` names the pass, and ``shared`` are the arguments that all its blocks get.
+        ``label`` names the pass. ``shared`` are the arguments, such as a model, that are used with
+        every block.
         """
         self.n_passes += 1
         self._n_blocks = n_blocks
         return 0, None
 
     def wave(self) -> int:
-        """Return how many blocks to compute before the next call of `record`."""
+        """Return the size of a wave: the blocks to compute before the next call of `record`."""
         return self._n_blocks
 
     def record(self, done: int, result: Any) -> None:
@@ -75,7 +77,7 @@ class Journal:
 
 
 def checksum(block: Block) -> Floats:
-    """Return a row of `_power_sums` for each of X, y and the weights.
+    """Return an array of shape (3, 3), with a row of `_power_sums` for X, y and the weights.
 
     A hash would not do: the rows of a shuffled partition come in any order, and floats that are
     computed again may differ in their last digits.
@@ -123,7 +125,7 @@ def current_journal() -> Journal:
 def checkpoint_folder() -> Iterator[Location | None]:
     """Make, lock and yield the folder in the setting ``daskelm.checkpoint``, if there is one.
 
-    The folder must be empty or hold a checkpoint. A fit that holds it may enter this again.
+    The folder must be empty or hold a checkpoint. This context may be nested for the same folder.
     """
     location = setting("checkpoint")
     if not location:

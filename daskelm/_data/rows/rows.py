@@ -8,7 +8,8 @@ progress bars, task keys and checkpoints. Its ``shared`` arguments, such as a mo
 for every block.
 
 A pass is computed in *waves*, which are runs of consecutive blocks, if a checkpoint must be saved
-between them or if its results are streamed. Otherwise all blocks form one wave.
+between them or if its results are streamed. Otherwise all blocks form one wave. The *journal* is
+told of each pass of a fit. If there is a checkpoint, the journal saves the sums there.
 """
 
 import operator
@@ -49,7 +50,8 @@ from daskelm._errors import UserError
 from daskelm._math.arrays import FLOAT_BYTES, Matrix, stack_rows
 
 _MIN_SLICE_ROWS = 256  # The work on a shorter slice of a block is mostly overhead.
-_BYTES_PER_SCORE = 2 * FLOAT_BYTES  # This leaves room for a score and one temporary copy.
+# A score is one of a model's outputs for a row. This leaves room for it and one temporary copy.
+_BYTES_PER_SCORE = 2 * FLOAT_BYTES
 _MAX_STREAMED_BLOCKS = 256  # The client holds all results of a streamed wave at once.
 
 
@@ -83,21 +85,27 @@ class Rows:
     text_names
         Whether the columns' labels were strings. Other labels are converted to make ``names``.
     saving
-        When a checkpoint saves a pass over these rows.
+        When a checkpoint saves a pass over these rows: after each of its "waves", only once it is
+        "whole", or "never".
     shared_reads
-        The blocks that share a costly read with the block before. No wave starts at one of them.
+        The indices of the blocks that share a costly read with the block before. No wave starts at
+        one of them.
     teams
-        If the blocks are held by a cluster's workers, each worker's blocks, divided by thread.
+        If the blocks are held by a cluster's workers, ``teams[worker][thread]`` has the indices of
+        the blocks that this thread should process.
     graph
         The Dask tasks on which ``parts`` depend.
     steps
-        What is done to each block before a kernel sees it.
+        What is done to each block before a kernel sees it. Besides a pair of a function and its
+        shared arguments, a step may be a `Branch`, which chooses further steps, or an integer,
+        which cuts the block into slices of at most that many rows.
     grid
         The grid whose points the rows are, if they come from xarray variables.
     origin
-        The files that the rows come from, for a model's provenance.
+        The files that the rows come from, which a model keeps a record of.
     operands
-        The arguments, if they are in memory and can be cut into other blocks.
+        X, y and the other per-row arguments by name, if all are in memory. They can then be cut
+        into other blocks.
     """
 
     parts: Sequence[Task]
@@ -179,7 +187,7 @@ class Rows:
         return replace(self, steps=(*self.steps, (step, shared)))
 
     def followed_by(self, other: "Rows") -> "Rows":
-        """Return these rows and then the others. Each block keeps the steps of its data set."""
+        """Return these rows and then ``other``. Each block keeps the steps of its data set."""
         first, second = self.counted(), other.counted()
         n_first = len(first.parts)
         return replace(
@@ -204,9 +212,10 @@ class Rows:
         return replace(self, steps=(*self.steps, max_rows))
 
     def in_long_blocks(self, min_rows: int) -> "Rows":
-        """Return rows that are in memory in blocks of at least this length, if memory allows.
+        """Return the rows cut into blocks of at least ``min_rows``, if memory allows.
 
-        No step may depend on the blocks' numbers yet.
+        Only data in memory is cut again. That changes the blocks' indices, so none of the steps so
+        far may depend on those.
         """
         if self.operands is None or setting("checkpoint"):  # A checkpoint counts the blocks.
             return self
@@ -265,9 +274,10 @@ class Rows:
     def leaves(
         self, label: str, kernel: Callable[..., Any], *shared: Any
     ) -> Iterator[tuple[dict, list[TaskRef]]]:
-        """Yield a pass's graph, and a reference to each block's `PartialSum` in it.
+        """Yield a pass's graph, and a reference to each block's result in it, as a `PartialSum`.
 
-        The caller computes them within this context. No checkpoint saves such a pass.
+        These are the leaves of the tree in which `reduce` would add the results. The caller
+        computes them within this context. No checkpoint saves such a pass.
         """
         n_blocks = len(self.parts)
         current_journal().begin(label, shared, n_blocks, "never")
@@ -296,7 +306,7 @@ class Rows:
         job = BlockJob(label, self.steps, kernel, shared, empty_result=like, join=_stack)
         if not self.lazy and (len(self.parts) > 1 or self.graph):
             return _stack(replace(self, steps=()).stream(label, job))  # The job takes the steps.
-        # Under query planning, Dask cannot compute an array of unknown sizes.
+        # With its setting array.query-planning, Dask cannot compute an array of unknown sizes.
         if self.sizes is None and uses_query_planning():
             return self.counted().map(label, kernel, *shared, like=like)
         graph, blocks = self._read(range(len(self.parts)))

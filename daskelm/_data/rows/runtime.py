@@ -24,20 +24,21 @@ from threadpoolctl import ThreadpoolController
 from daskelm._errors import TooLargeError, UserError
 
 _DEFAULTS = {
-    "block-bytes": "32 MiB",
-    "batch-bytes": "2 MiB",
-    "fan-in": 2,
-    "checkpoint": None,
-    "checkpoint-blocks": 4,
+    "block-bytes": "32 MiB",  # the largest size of a block, the rows that one task works on
+    "batch-bytes": "2 MiB",  # how much of the hidden layer's output a task holds at once
+    "fan-in": 2,  # how many partial results one task adds
+    "checkpoint": None,  # the folder in which a fit saves its progress
+    "checkpoint-blocks": 4,  # how many blocks each thread computes between two saves
 }
 dask.config.update_defaults({"daskelm": _DEFAULTS})
 
-# This returns a function of each item, as `on_threads` does.
+# A `Map` takes a function and some items, and lists ``function(item)``, as `on_threads` does.
 Map = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
 _SYNCHRONOUS = "sync", "synchronous", "single-threaded", dask.local.get_sync
 _MAX_UNCHECKED_BYTES = 2**29  # Any machine that can load the libraries has this much to spare.
-# A model has up to two parts that shrink to fit the memory, and they must leave room for the rows.
+# Each part of a model that shrinks to fit the memory may take this share of it. There are up to two
+# such parts, and they must leave room for the rows.
 _MAX_MEMORY_SHARE = 0.4
 _SECONDS_AFTER_INTERRUPT = 10  # Running tasks get this long to end, before their files are removed.
 
@@ -213,7 +214,10 @@ def _blas() -> ThreadpoolController:
 
 
 def require_memory(per_task: float, at_client: float, what: str, remedy: str) -> None:
-    """Refuse the job ``what`` unless the bytes that each task and the client need are there."""
+    """Raise an error unless there are ``per_task`` bytes for each task, and ``at_client`` here.
+
+    The message names the job as ``what``, and ends with the advice ``remedy``.
+    """
     for where, needed, limit in _memory_needs(per_task, at_client):
         if needed > limit:
             raise TooLargeError(
@@ -226,7 +230,8 @@ def require_memory(per_task: float, at_client: float, what: str, remedy: str) ->
 def affordable_share(per_task: float, at_client: float) -> float:
     """Return the factor by which to shrink a part of a model that needs these bytes in full.
 
-    It is one of 1, 1/2, 1/4..., so that machines with similar memory fit the same model.
+    The bytes are those in each task and in the client. The factor is one of 1, 1/2, 1/4..., so that
+    machines with similar memory fit the same model.
     """
     share = 1.0
     for _, needed, limit in _memory_needs(per_task, at_client):

@@ -4,6 +4,10 @@ What is kept of a block, such as its rows in a compact encoding, is called a *pi
 together are a `Spool`. On local threads the pieces are temporary files. On a cluster they stay with
 the workers that made them, which spill them to disk as needed, and Dask makes a lost one again.
 The pieces of a small table can stay in this process's memory instead.
+
+A later pass divides the pieces into *groups*, one for each task. It calls a function, the *kernel*,
+on each group's pieces, and adds the results with ``+``. A `Parts` is a tuple of results that is
+added element by element. A `PartialSum` wraps a task's result, which is its ``value``.
 """
 
 import math
@@ -67,7 +71,10 @@ class Spool:
         return replace(self, steps=(*self.steps, step))
 
     def reduce(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Any:
-        """Return the sum of ``kernel(pieces, *shared)`` over the groups, each an iterator."""
+        """Return the sum of ``kernel(pieces, *shared)`` over the groups.
+
+        ``pieces`` is an iterator over one group. ``label`` names the pass in progress reports.
+        """
         call = partial(_call_on_pieces, self.steps, kernel)
         if isinstance(self.source, Rows):
             return self.source.reduce(label, call, *shared)
@@ -78,7 +85,8 @@ class Spool:
     def shuffled(self, split: Split, join: Join, n_pieces: int) -> Iterator["Spool"]:
         """Make one pass, and yield a spool of ``n_pieces`` new pieces.
 
-        ``split(piece)`` returns its part of each new piece, and ``join(parts)`` makes one of those.
+        ``split(piece)`` cuts an old piece into ``n_pieces`` parts, one for each new piece.
+        ``join(parts)`` makes a new piece of its parts from all the old ones.
         """
         if not isinstance(self.source, Rows):
             yield Spool(on_threads(join, self.reduce("split", _split_all, split).items))
@@ -96,7 +104,11 @@ class Spool:
 
 
 def _spool_of_groups(groups: Sequence[Task], graph: dict, teams: Sequence[WorkerBlocks]) -> Spool:
-    """Return the spool whose groups these tasks return. The other arguments are as in `Rows`."""
+    """Return the spool whose groups these tasks return.
+
+    ``graph`` has what those tasks depend on. On a cluster, ``teams[worker][thread]`` has the
+    indices of the groups that this thread should read.
+    """
     source = Rows(
         groups,
         sizes=None,
@@ -106,7 +118,8 @@ def _spool_of_groups(groups: Sequence[Task], graph: dict, teams: Sequence[Worker
         identity=str,
         graph=graph,
         teams=teams,
-        # A resumed fit may have other workers and so other groups: only whole sums carry over.
+        # A resumed fit may have other workers and so other groups. So a checkpoint saves only the
+        # sum of a whole pass.
         saving="whole",
     )
     return Spool(source)
@@ -118,7 +131,8 @@ def spooled(
 ) -> Iterator[tuple[Spool, Any]]:
     """Make one pass, in which ``make(block, *shared)`` returns a piece and a summary of the block.
 
-    Yield the spool of the pieces, which lasts as long as this context, and the summaries' sum.
+    A summary is any result that can be added, such as counts. Yield the spool of the pieces, which
+    lasts as long as this context, and the summaries' sum.
     """
     if active_client() is not None:
         with rows.leaves(label, _make_piece, None, make, *shared) as (graph, sums):
@@ -132,9 +146,9 @@ def spooled(
 
 
 def _make_piece(block: Block, folder: Path | None, make: Callable[..., Any], *shared: Any) -> Parts:
-    """Return a tuple of the piece, or of its path in the folder if there is one, and the summary.
+    """Return ``Parts(((piece,), summary))``. With a folder, the piece's file stands for the piece.
 
-    Adding such tuples lists the pieces of several blocks, or of one block's slices.
+    Adding such results lists the pieces of several blocks, or of the slices of one block.
     """
     piece, summary = make(block, *shared)
     kept = _write_piece(piece, folder) if folder else piece
@@ -209,7 +223,11 @@ def _join_parts(join: Join, *selections: PartialSum) -> PartialSum:
 
 
 def _persisted(graph: dict, sums: list[TaskRef]) -> tuple[Spool, Any]:
-    """Persist the pieces on a cluster, and group them so that none has to leave its worker."""
+    """Persist the pieces on a cluster, and return their spool and the sum of their summaries.
+
+    ``sums`` refer to the graph's results in the form that `_make_piece` gives. The pieces are
+    grouped so that none has to leave its worker.
+    """
     keys = [each.key for each in sums]
     with large_graphs():
         persisted = dask.persist(*(Delayed(key, graph) for key in keys), optimize_graph=False)

@@ -25,13 +25,14 @@ from daskelm._math.arrays import Ints, spans
 
 _MIN_BLOCK_ROWS = 2000  # A smaller block's time goes mostly into adding its result to the others.
 _BLOCKS_PER_THREAD = 4  # With several blocks each, the threads finish a pass close together.
-# A block of this size is worth the overhead of a task, so a larger one would only raise the peak
-# of memory. That is used as a further limit, but only within this range of rows.
+# A block of this many bytes is worth the overhead of a task, so a larger one would only raise the
+# peak of memory. The number of rows that fill those bytes, clipped to this range, limits a block.
 _AMPLE_BLOCK_BYTES = 12 * 2**20
 _AMPLE_BLOCK_ROWS = 2**14, 2**18
-# A checkpoint counts blocks, so with one they must not depend on the actual number of threads.
+# A checkpoint records how many blocks are done, and a fit may resume on another machine. So with a
+# checkpoint, the blocks are cut for this fixed number of threads.
 _THREADS_WITH_CHECKPOINT = 16
-_MAX_SAMPLED_ROWS = 20_000_000  # The client reads this much of one column in a few seconds.
+_MAX_SAMPLED_ROWS = 20_000_000  # One process reads this many rows of a column in a few seconds.
 # This matches the names that Dask gives to the tasks of its shuffles and joins.
 _SHUFFLE = re.compile(r"(disk|task|simple|p2p)-?shuffle|shuffle-(barrier|transfer)|hash-?join")
 
@@ -53,7 +54,7 @@ def block_rows(n_rows: int, row_bytes: float, min_rows: int = _MIN_BLOCK_ROWS) -
 def block_edges(chunk_edges: Ints, wanted_rows: int) -> Ints:
     """Return the edges of blocks of about ``wanted_rows``, which follow the chunks where they can.
 
-    Small chunks are gathered, and those of over twice that size are split.
+    Small chunks are gathered, and chunks of over twice ``wanted_rows`` are split.
     """
     chunk_edges = np.unique(chunk_edges)
     n_rows = chunk_edges[-1]
@@ -75,7 +76,8 @@ def block_edges(chunk_edges: Ints, wanted_rows: int) -> Ints:
 def sampled_blocks(sizes: Sequence[int]) -> list[int]:
     """Return the indices of the blocks to read in order to see which values a column takes.
 
-    That is all of them, unless they have too many rows. Then they are spread from first to last.
+    ``sizes`` has each block's number of rows. All blocks are chosen, unless they have too many rows
+    in total. Then the chosen ones are spread evenly from the first block to the last.
     """
     n_sampled = max(len(sizes) * _MAX_SAMPLED_ROWS // max(sum(sizes), 1), 2)
     return np.linspace(0, len(sizes) - 1, min(n_sampled, len(sizes))).round().astype(int).tolist()
@@ -86,7 +88,8 @@ def align(
 ) -> tuple[list[Task], list[int] | None]:
     """Cut all operands at the same rows. Return a task for each `Block`, and their sizes if known.
 
-    The blocks' tasks depend on those in ``graph``, which may gain some.
+    ``operands`` are keyed by the fields of `Block`, such as "X" and "y". The blocks' tasks depend
+    on tasks in ``graph``, to which this may add more.
     """
     _check_order({name: operand.index for name, operand in operands.items()})
     _check_sorted_order(operands)
@@ -107,7 +110,7 @@ def align(
 
 
 def _block_tasks(values: Mapping[str, Sequence[Any]]) -> list[Task]:
-    """Return a task for each block, given for each of its fields the values of all blocks."""
+    """Return a task for each block. ``values[field][index]`` is that field of that block."""
     names = tuple(values)
     return [Task(None, _make_block, names, *each) for each in zip(*values.values(), strict=True)]
 
@@ -122,7 +125,7 @@ def _check_order(indexes: dict[str, Any]) -> None:
     """Refuse an operand whose pandas index has the labels of X's in another order.
 
     It is then unclear whether the user wants the rows paired by position or by label. If only some
-    labels are shared, that is a warning, unless either index has been reset.
+    labels are shared, this warns, unless either index is consecutive integers, as after a reset.
     """
     x_index = indexes["X"]
     for name, index in indexes.items():
@@ -144,7 +147,11 @@ def _check_order(indexes: dict[str, Any]) -> None:
 
 
 def _check_sorted_order(operands: dict[str, Operand]) -> None:
-    """Refuse an unsorted operand in memory whose index has the range of a sorted Dask frame X."""
+    """Refuse an operand in memory that seems to have a sorted Dask frame X's rows in another order.
+
+    Of X's index only the first and the last label are known. So an operand is refused if its index
+    is unsorted, and has those as its least and greatest label.
+    """
     for name, operand in operands.items():
         index = operand.index
         if operands["X"].index_range and index is not None and not index.is_monotonic_increasing:
@@ -167,7 +174,7 @@ def _order_error(name: str) -> UserError:
 def _is_partitioned_like(operand: Operand, X: Operand) -> bool:
     """Return whether an operand's chunks have unknown sizes, but pair up with those of X.
 
-    They do if both come from one source.
+    They do if both have as many chunks, and are computed from some of the same Dask tasks.
     """
     has_same_source = not operand.task_names.isdisjoint(X.task_names)
     return operand.edges is None and has_same_source and len(operand.chunks) == len(X.chunks)

@@ -62,7 +62,7 @@ def as_records(value: Any) -> Sequence[Mapping] | None:
 def _to_pandas_if_table(value: Any, name: str) -> Any:
     """Return records, columns or another library's table in pandas, and anything else as it is."""
     if records := as_records(value):
-        # Without the object dtype, one missing value would round long integers to floats.
+        # Without the object dtype, one missing value would round large integers to floats.
         return pd.DataFrame(list(records), dtype=object)
     if type(value) is dict:
         return pd.DataFrame(value)

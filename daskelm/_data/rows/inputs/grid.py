@@ -25,7 +25,10 @@ Region = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class Grid:
-    """A grid's dimensions and xarray coordinates, and the shapes of its cells and blocks."""
+    """A grid's dimensions and xarray coordinates, and the shapes of its cells and blocks.
+
+    ``dims`` has the dimensions' names. All three shapes count points along those dimensions.
+    """
 
     dims: tuple[Any, ...]
     shape: tuple[int, ...]
@@ -41,7 +44,7 @@ class Grid:
         max_block_points: int,
         coords: Mapping[Any, Any],
     ) -> "Grid":
-        """Return the grid whose dimensions have these ``sizes``, for data in chunks of a shape."""
+        """Return the grid whose dimensions have these ``sizes``, for data in such chunks."""
         shape = tuple(sizes.values())
         cell_shape = list(chunk_shape)
         if math.prod(chunk_shape) > max_block_points:
@@ -107,7 +110,7 @@ def region_shape(region: Region) -> tuple[int, ...]:
 
 
 def box_index(region: Region, box_shape: Sequence[int]) -> tuple[int, ...]:
-    """Return the region's index along each axis, in a grid that is cut into boxes of that shape."""
+    """Return the index along each axis of the box of ``box_shape`` in which the region starts."""
     return tuple(side.start // size for side, size in zip(region, box_shape, strict=True))
 
 
@@ -119,7 +122,7 @@ def flat_positions(region: Region, grid_shape: Sequence[int]) -> Ints:
 
 
 def _subregions(region: Region, box_shape: Sequence[int]) -> Iterator[Region]:
-    """Cut the region into boxes of that shape, or smaller ones at its ends, in C order."""
+    """Cut the region into boxes of ``box_shape``, or smaller ones at its ends, in C order."""
 
     def cut(side: slice, size: int) -> list[slice]:
         starts = range(side.start, side.stop, size)
@@ -143,8 +146,9 @@ def _split_chunk(
             short = {length for length in short if size % length == 0}
         return short | {math.ceil(size / length) for length in short}
 
-    # An axis that can only be taken whole or one point thick chooses first. Among equals the last
-    # axis does, since it is contiguous.
+    # Each axis in turn gets the greatest length that still fits. Axes with at most two possible
+    # lengths, one point or the whole chunk, go first. Otherwise later axes go before earlier ones,
+    # since the last is contiguous.
     lengths = [possible_lengths(axis) for axis in range(len(chunk_shape))]
     block_shape = [1] * len(lengths)
     for axis in sorted(range(len(lengths)), key=lambda axis: (len(lengths[axis]) > 2, -axis)):

@@ -28,7 +28,9 @@ from daskelm._errors import UserError
 from daskelm._math.arrays import FLOAT_BYTES, Ints, stack_rows
 
 _SPARSE_ENTRY_BYTES = 12  # A CSR matrix stores a float64 and a 32-bit column index.
-_LAZY_SPARSE_ROW_BYTES = 1024  # This is a guess, but whoever made the chunks will have sized them.
+# The size of a sparse Dask array's rows is unknown. A guess will do, since blocks follow the
+# array's chunks where they can, and the user has sized those.
+_LAZY_SPARSE_ROW_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,9 @@ class Operand:
         The edges of its chunks, or ``None`` if their sizes are unknown.
     chunks, task_names
         For a Dask collection, a task that returns each chunk, and the names of all tasks from which
-        those are computed.
+        the chunks are computed.
     labels, index
-        The labels of its columns, and those of its rows if they are known without reading it.
+        The column labels, and the row labels if they are known without reading the data.
     index_range
         For a Dask frame that is known to be sorted by its index, the first and the last label.
     """
@@ -96,7 +98,7 @@ class Operand:
         return tasks
 
     def identity(self) -> str:
-        """Return a text that changes when the data does. A Dask collection has none.
+        """Return a text that changes when the data does. It is empty for a Dask collection.
 
         Dask's own names will not do, since it knows a file by its path alone.
         """
@@ -107,7 +109,7 @@ class Operand:
         return "" if self.is_dask else digest(self.data)
 
     def counted(self, graph: dict) -> "Operand":
-        """Return the operand with known edges. If they were not, this computes all its chunks."""
+        """Return the operand with known edges. Finding unknown ones computes all its chunks."""
         if self.edges is not None:
             return self
         graph = graph.copy()
@@ -202,7 +204,10 @@ def _with_labels(operand: Operand, argument: Any) -> Operand:
 
 
 def _as_operand(value: Any, graph: dict) -> Operand:
-    """Return a container's operand. The graph has a Dask array's tasks, and gains a frame's."""
+    """Return the operand for a result of `_as_container`.
+
+    A Dask array's tasks must be in ``graph`` already. A Dask frame's tasks are added to it.
+    """
     if is_a(value, "dask.array", "Array"):
         edges = np.cumsum([0, *value.chunks[0]])
         # A chunk of rows has several keys if the columns are split.

@@ -1,6 +1,7 @@
 """Turning xarray variables on a grid into `Rows`: a row per point, and a column per variable.
 
 A variable is a ``DataArray``. One that lacks some of the grid's dimensions is repeated along them.
+`Rows` is a data set that is read block by block, and each of its ``parts`` is one block's task.
 As in `Grid`, a *region* is a box of points, a *cell* is the region that is read at once, and
 a *block* is the region within a cell that one task works on.
 """
@@ -25,7 +26,8 @@ from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
 from daskelm._math.arrays import FLOAT_BYTES
 
-# These attributes of the CF conventions say that stored numbers are scaled or mark missing values.
+# These attributes of the CF (Climate and Forecast) conventions say that stored numbers are scaled
+# or mark missing values.
 _CF_ATTRIBUTES = {"scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"}
 
 # This takes a variable and a region on that variable's axes, and returns a task that reads it.
@@ -52,12 +54,13 @@ def grid_rows(
     names
         The names of the inputs.
     n_spanning
-        How many of the first variables give the grid its dimensions. The rest may have no others.
+        How many of the first variables give the grid its dimensions. The remaining variables must
+        have no further dimension.
     reader
         Reads the variables that are neither in memory nor Dask arrays, and must refuse files that
-        have changed. Without it, xarray reads them.
+        have changed. Without it, xarray reads those variables.
     output_bytes
-        How much the caller makes of each row, for which a block must leave room.
+        The size of the caller's results for one row, for which a block must leave room.
     """
     grid = _common_grid(variables, n_spanning, FLOAT_BYTES * len(variables) + output_bytes)
     sources = [_GridVariable(variable, grid, reader) for variable in variables]
@@ -68,7 +71,7 @@ def grid_rows(
     cell_values: Any = None
     for index, (cell, region) in enumerate(grid.blocks):
         if index > 0 and cell == grid.blocks[index - 1][0]:
-            shared_reads.add(index)
+            shared_reads.add(index)  # This block lies in the cell that was read for the one before.
         else:
             cell_values = List(*(source.read(cell) for source in sources))
             if grid.cell_shape != grid.block_shape:  # The cell's blocks share a task that reads it.
@@ -85,6 +88,7 @@ def grid_rows(
         target_shape=None,
         identity=lambda: digest(grid.dims, [variable.values for variable in loaded]),
         lazy=lazy,
+        # Without a reader that checks the files, only reading the values can reveal a change.
         unstamped=lazy and reader is None,
         shared_reads=frozenset(shared_reads),
         graph=graph,
@@ -109,7 +113,7 @@ def cf_decoded(value: Any) -> Any:
 
 
 def require_all_dims(target: Any, others: Sequence[Any]) -> None:
-    """Refuse a target that lacks a dimension, along which each value would count many times."""
+    """Refuse a target that lacks a dimension of the ``others``, since its values would repeat."""
     for other in others:
         if lacking := [dim for dim in other.dims if dim not in target.dims]:
             raise UserError(
@@ -197,7 +201,10 @@ def _common_grid(variables: Sequence[Any], n_spanning: int, row_bytes: int) -> G
 
 
 def _chunk_sizes(variable: Any) -> dict[Any, int]:
-    """Return the longest chunk along each dimension, in Dask or in the file. Memory has none."""
+    """Return the longest chunk along each dimension, in Dask or in the variable's file.
+
+    The result is empty for a variable in memory.
+    """
     if variable.chunks is not None:
         return {dim: max(sizes) for dim, sizes in variable.variable.chunksizes.items()}
     in_file = {} if is_loaded(variable) else variable.encoding.get("preferred_chunks", {})
@@ -228,7 +235,7 @@ class _GridVariable:
         self._reader = reader
         if variable.chunks is not None:
             self.dask_array = variable.data.rechunk(self._cell_shape, method="tasks")
-            # Under query planning, the tasks have another name than the array.
+            # With Dask's setting array.query-planning, the tasks have another name than the array.
             self._task_name = next(flatten(self.dask_array.__dask_keys__()))[0]
 
     def read(self, cell: Region) -> Any:
@@ -251,7 +258,10 @@ def _make_block(
     region: Region,
     grid_shape: tuple[int, ...],
 ) -> Block:
-    """Return the block for one region of a cell, from each variable's values in that cell."""
+    """Return the block for one region of a cell, from each variable's values in that cell.
+
+    ``variable_axes`` has, for each variable, the grid's axis for each of its dimensions.
+    """
     within_cell = tuple(
         slice(side.start - cell_side.start, side.stop - cell_side.start)
         for side, cell_side in zip(region, cell, strict=True)

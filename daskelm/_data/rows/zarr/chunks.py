@@ -38,13 +38,13 @@ _MAX_REQUESTS = 64  # This many at once hide a remote store's latency without ex
 # A shard's index has an entry for each of its chunks. An absent chunk has the largest offset.
 _INDEX_ENTRY = np.dtype([("offset", np.uint64), ("n_bytes", np.uint64)])
 _ABSENT_OFFSET = np.iinfo(np.uint64).max
-# These limit to a few seconds what the client reads to see which values an array holds.
+# With these limits, sampling an array to see which values it holds takes a few seconds at most.
 _MAX_SAMPLED_CHUNKS = 32
 _MAX_SAMPLED_BYTES = 2**26
 _MAX_SAMPLED_COLUMN_GROUPS = 8
 _CRC32C = struct.Struct("<I")  # zarr appends a checksum in this form.
 _BLOSC_SIZES = struct.Struct("<4xI4xI")  # Blosc's header has the plain and the compressed size.
-_SENTINEL = np.frombuffer(b"daskelm?", np.uint8)
+_SENTINEL = np.frombuffer(b"daskelm?", np.uint8)  # Real data is unlikely to end in these bytes.
 
 FileIndex = tuple[int, ...]  # This says which file along each axis, as in the name "c/2/0".
 # This decompresses a file's bytes into a chunk's array, and raises an error if they are damaged.
@@ -165,8 +165,8 @@ class _EventLoopProbe(MemoryStore):
 def seem_lost(array: zarr.Array, is_written: Bools, fill: np.generic, is_matrix: bool) -> bool:
     """Return whether the written chunks make it implausible that the others held only ``fill``.
 
-    ``is_written`` comes from `written_chunks`. A matrix has an input in each column, and each is
-    judged separately. Any other array is judged as one column.
+    ``is_written`` comes from `written_chunks`. ``is_matrix`` says that the array's columns are
+    different features, which are judged separately. Any other array is judged as one column.
     """
     if not is_matrix:
         sample = _sample_chunks(array, is_written, ~is_written)
@@ -202,7 +202,7 @@ def _sample_chunks(array: zarr.Array, is_written: Bools, is_absent: Bools) -> li
 
 
 def _rules_out_fill(chunks: list[np.ndarray], fill: np.generic) -> bool:
-    """Return whether some column of these stacked chunks does not take the fill value."""
+    """Return whether some column of these stacked 2-D chunks does not take the fill value."""
     if not chunks:
         return False
     values = np.vstack(chunks)
@@ -210,7 +210,8 @@ def _rules_out_fill(chunks: list[np.ndarray], fill: np.generic) -> bool:
     # A single occurrence does not count, since counts and times often start at 0.
     lacks_fill = is_fill.sum(axis=0) < 2
     if values.dtype.kind != "f":
-        # Sorted labels are an exception: the absent chunks of class 0 may end where class 1 starts.
+        # Sorted class labels are an exception. With a fill value of 0, all rows of class 0 may lie
+        # in absent chunks, so that the written chunks start with class 1.
         steps = np.diff(values.astype(float), axis=0)
         is_sorted = np.all(steps >= 0, axis=0) | np.all(steps <= 0, axis=0)
         has_long_runs = np.count_nonzero(steps, axis=0) < len(values) / 2
@@ -221,8 +222,8 @@ def _rules_out_fill(chunks: list[np.ndarray], fill: np.generic) -> bool:
 def read_directly(array: zarr.Array, start: int, stop: int) -> np.ndarray | None:
     """Return the stored numbers ``array[start:stop]``, or ``None`` if zarr must read them.
 
-    It must for an unusual kind of array, and if a chunk is absent or damaged, since zarr knows what
-    to fill in or which error to raise.
+    zarr must read an unusual kind of array. It must also read a chunk that is absent or damaged,
+    since it knows what to fill in or which error to raise.
     """
     decompress = _decompressor(array)
     if decompress is None:

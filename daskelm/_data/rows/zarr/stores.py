@@ -3,7 +3,8 @@
 zarr reads an absent chunk as fill values, so a half-written store, or one that a worker cannot see,
 looks like a whole one full of zeros. So `checked` first verifies an array and takes a `Snapshot` of
 its files' *stamps*, which are texts such as their sizes and modification times. Every later read
-compares the stamps of its files with that snapshot.
+compares the stamps of its files with that snapshot. A *file* holds one chunk, or a shard of
+several. An absent file has an empty stamp.
 
 xarray writes by the CF (Climate and Forecast) conventions, under which an array's attributes may
 say that its numbers are scaled, or that some of them mark missing values. zarr ignores those
@@ -71,7 +72,10 @@ class Snapshot:
 
     @classmethod
     def of(cls, array: zarr.Array, *, is_matrix: bool = False) -> "Snapshot":
-        """Check that no chunk was lost, and take a snapshot. A matrix has an input per column."""
+        """Check that no chunk was lost, and take a snapshot.
+
+        ``is_matrix`` says that the array's columns are different features, to be judged separately.
+        """
         files = files_in(array, [slice(0, size) for size in array.shape])
         metadata_stamp, *stamps = read_stamps(array, files)
         _check_complete(array, list(compress(files, stamps)), is_matrix)
@@ -151,7 +155,7 @@ def open_group(path: str) -> zarr.Group:
 
 
 def checked(array: zarr.Array) -> CheckedArray:
-    """Check an array and return it with a snapshot. An array from here is returned as it is."""
+    """Check an array and return it with a snapshot. A `CheckedArray` is returned as it is."""
     if isinstance(array, CheckedArray):
         return array
     store = array.store
@@ -172,9 +176,9 @@ def checked(array: zarr.Array) -> CheckedArray:
 def _check_complete(
     array: zarr.Array, existing_files: Sequence[FileIndex], is_matrix: bool
 ) -> None:
-    """Refuse any absent chunk in an array of ours, and in others those that seem lost.
+    """Refuse an array with absent chunks if daskelm wrote it, or if those chunks seem lost.
 
-    The remaining ones get a warning.
+    They seem lost if the written chunks hardly ever hold the fill value. Otherwise this warns.
     """
     is_written = written_chunks(array, existing_files)
     if is_written.all():
@@ -186,7 +190,8 @@ def _check_complete(
     problem += f", which read as {fill}"
     # If each chunk is a single value, no written chunk holds the fill value, which proves nothing.
     if array.dtype.kind in "biuf" and math.prod(array.chunks) > 1:
-        # A mask may empty whole chunks of a grid or a target, and those read correctly as missing.
+        # A mask, such as the land on a map of the sea, may leave whole chunks without values. If
+        # the fill value means "missing", those chunks read correctly.
         may_be_mask = not is_matrix and (np.isnan(fill) or fill in _missing_value_markers(array))
         if not may_be_mask and seem_lost(array, is_written, fill, is_matrix):
             raise UserError(
@@ -210,7 +215,10 @@ def _read_stored_numbers(array: zarr.Array, start: int, stop: int) -> np.ndarray
 
 
 def identity(array: zarr.Array) -> str:
-    """Return a text that changes when the array does. A store without stamps is read for it."""
+    """Return a text that changes when the array does.
+
+    A store that is neither a local folder nor at a URL has no such stamps, so it is read in full.
+    """
     array = checked(array)
     layout = array.shape, array.chunks, str(array.dtype), repr(array.cf_attributes or None)
     if isinstance(array.store, LocalStore | FsspecStore):
