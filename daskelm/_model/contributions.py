@@ -1,10 +1,15 @@
 """Explain each row's score as a sum of contributions, one for each column.
 
 The contributions add up to the difference between the row's score and the *base*, which is the
-score of a typical *reference* row. Each term of the model shares out its own part of that
-difference, and this file adds those shares. It also allows for what the model does to rows outside
-its *support*, the region of its training rows: it scores *substitutes* that are moved inside, and
-it clips scores to stay near the training targets.
+score of a typical *reference* row. A score is the model's output before any link function, and is a
+sum of *terms*. Each term shares out its own part of that difference, and this file adds the shares.
+
+It also allows for what the model does to rows outside its *support*, the region of its training
+rows. The model scores *substitutes*, which are copies that are moved inside, and it clips scores to
+stay near the training targets.
+
+The user's columns are the *given* ones. X may have further columns that are read from those, and
+`Columns.by_given` adds their shares to those of their sources.
 """
 
 from dataclasses import dataclass
@@ -30,7 +35,8 @@ class Contributions:
     def __call__(self, X: Matrix, offsets: Floats | None = None) -> Floats:
         """Return an array of shape (n_rows, n_outputs, n_columns + 1) that sums to the scores.
 
-        The last entry is the base, plus the row's offset if there are any.
+        The last entry is the base, plus any ``offsets``. Those have shape (n_rows,), and are what
+        the user wants added to the scores.
         """
         columns = self.predictor.inputs.columns
         n_rows, n_columns = X.shape[0], columns.n_given
@@ -51,15 +57,16 @@ class Contributions:
         """The row with the mean of each number and time, and the commonest of any other value."""
         inputs = self.predictor.inputs
         numeric_columns = inputs.layout.numbers
-        # The inputs' means are kept in standardised units, and this converts them back.
+        # The means are kept standardised, as (value - centre) * gain, and this converts them back.
         means = inputs.centre + inputs.mean / np.where(inputs.gain > 0, inputs.gain, 1)
-        row = np.zeros(inputs.columns.count)  # A category's commonest level has the code zero.
+        row = np.zeros(inputs.columns.count)  # A category's commonest level is read as zero.
         row[numeric_columns] = np.nan_to_num(means[: len(numeric_columns)])
         for column, encoder in inputs.columns.encoders.items():
             if isinstance(encoder, Boolean):
                 row[column] = row[column].round()
         if self.predictor.support:
-            # The terms mean nothing where there were no rows, so a mean there moves to the edge.
+            # The terms are arbitrary in an interval that held no training rows, so a mean that lies
+            # in one moves to its nearer end.
             for column, low, high in zip(*self.predictor.support.unsupported, strict=True):
                 if low < row[column] < high:
                     row[column] = low if row[column] - low < high - row[column] else high
@@ -78,6 +85,10 @@ class Contributions:
         return shares
 
     def _shares_of_terms(self, X: Floats, X_in_range: Floats) -> Floats:
+        """Return all the terms' shares together, of shape (n_rows, n_outputs, n_columns of X).
+
+        ``X_in_range`` has a substitute for each row of X, or is X itself.
+        """
         (first, *others), reference = self.predictor.terms, self.reference
         shares = first.contributions(X, X_in_range, reference)
         earlier = first.scores(reference[None])
@@ -90,7 +101,7 @@ class Contributions:
 def _adjusted_to_totals(shares: Floats, totals: Floats) -> Floats:
     """Return the shares, changed so that they sum to ``totals`` over their last axis.
 
-    They may miss those by rounding, or because a score was clipped. The excess is taken from the
+    Their sums may be off by rounding, or because a score was clipped. The excess is taken from the
     shares that have its sign, in proportion to their size, or from all if those are too small.
     """
     excess = shares.sum(axis=-1, keepdims=True) - totals[..., None]

@@ -3,6 +3,9 @@
 An *exposure* says how much opportunity a row had to produce its count, such as the years for which
 a policy ran. It arrives as the rows' sample weights. The model's target is the count divided by the
 exposure, and the exposure stays the row's weight.
+
+`Rows` is a lazy data set. Its ``apply`` adds a function through which each `Block` of rows passes
+when it is read.
 """
 
 from dataclasses import replace
@@ -23,7 +26,7 @@ def as_rates(rows: Rows, exposure: str | None) -> Rows:
     if exposure is None:
         return rows
     rates = checked_exposure(rows, exposure).apply(_divide_by_exposure, exposure)
-    # A checkpoint must be able to tell these rows from the counts.
+    # A checkpoint recognises its data by this text, and must tell these rows from the counts.
     return replace(rates, identity=lambda: f"{rows.identity()} as rates")
 
 
@@ -34,16 +37,16 @@ def checked_exposure(rows: Rows, name: str) -> Rows:
 
 def _check_exposure(block: Block, name: str) -> Block:
     """Return the block with its exposures as floats, which must be finite and not negative."""
-    cells = np.asarray(block.sample_weight).ravel()
-    if cells.dtype.kind in "Mm":
+    given = np.asarray(block.sample_weight).ravel()
+    if given.dtype.kind in "Mm":
         raise UserError(
             f"The exposure {name!r} holds times or durations, which do not say what a rate is per. "
             "Make it a number, such as of days or years."
         )
-    exposure = np.asarray(pd.to_numeric(cells, errors="coerce"), float)
+    exposure = np.asarray(pd.to_numeric(given, errors="coerce"), float)
     if len(bad := np.flatnonzero(~(np.isfinite(exposure) & (exposure >= 0)))):
         raise UserError(
-            f"The exposure {name!r} is {cells[bad[0]]} in {block.place(bad[0])}. It must be a "
+            f"The exposure {name!r} is {given[bad[0]]} in {block.place(bad[0])}. It must be a "
             "finite number, and not negative."
         )
     return replace(block, sample_weight=exposure)

@@ -4,8 +4,9 @@
 predictions, labels or probabilities, and `Interval` puts bounds around predictions. The functions
 that take a block run in Dask tasks, and so take only the parts of the model that they need.
 
-A model with an *exposure* predicts rates. Its rows' weights are then their exposures, by which
-rates are multiplied to give counts.
+A model with an *exposure*, the time or size over which a count arose, predicts rates. Its rows'
+weights are then their exposures, by which rates are multiplied to give counts. An *offset* is a
+number that the user wants added to a row's score. H is the matrix of the hidden layer's outputs.
 """
 
 from dataclasses import dataclass, replace
@@ -44,6 +45,8 @@ class Output:
         Whether there is one value a row, to be returned as a 1-D array.
     labels
         A classifier's labels.
+    calibration
+        A classifier's map from scores to probabilities.
     threshold
         If this is set, the second of two labels is chosen wherever its probability reaches it.
     """
@@ -84,7 +87,7 @@ class Interval:
     is_flat
         Whether there is a single target, whose axis is left out.
     hard_bounds : array of shape (2, n_outputs)
-        The least and the greatest value that a target can have, if those are known.
+        The least and the greatest value to which the bounds are clipped, if there are any.
     outlook
         For a forecast, says how errors grow with the distance ahead.
     levels
@@ -118,18 +121,20 @@ class Interval:
     @classmethod
     def _from_band(cls, model: Model, band: Band, levels: tuple[float, ...] = ()) -> "Interval":
         """Return the interval with this band, and with the parts of the model that it needs."""
-        # With an exposure the support is that of the rates, and with an offset that of what the
-        # model adds to it. Neither bounds the targets themselves.
+        # The support has the range of the training targets. But with an exposure that range is of
+        # the rates, and with an offset it is of what the model adds. Neither bounds the targets.
         support = None if model.exposure or model.has_offset else model.support
         limits = None
-        if support:  # A forecast's errors may grow without limit.
+        if support:
+            # A forecast's errors may grow without limit, so it obeys only the bounds that no target
+            # can cross. Other intervals also stay within a margin around the targets' range.
             limits = support.hard_bounds if model.outlook else support.limits_of_bounds
         return cls(
             band=band,
             inputs=model.features.layer.inputs if band.residuals.error_scale else None,
             is_flat=_is_flat(model),
             hard_bounds=limits,
-            # The table of the series to forecast may be large, and is not needed here.
+            # The catalogue lists the series to forecast. It may be large, and is not needed here.
             outlook=replace(model.outlook, catalogue=None) if model.outlook else None,
             levels=levels,
         )
@@ -150,6 +155,8 @@ class Interval:
         for batch in spans(len(predictions), BATCH_ROWS):
             rows = X[batch]
             Z = self.inputs(rows) if self.inputs else None
+            # ``scales`` are the usual errors of the rows' series. ``widening`` is a factor for each
+            # row, for its distance ahead or else for its categories' levels.
             scales = widening = None
             if self.outlook:
                 scales, widening = self.outlook.error_sizes(rows, predictions[batch])
@@ -198,6 +205,7 @@ def on_count_scale(model: Model, rows: Block, scores: Floats) -> tuple[Block, Fl
 
 def transform(block: Block, layer: Layer, sparse: bool) -> Matrix:
     """Return H, the hidden layer's outputs, as a NumPy array or a ``sparse`` one."""
+    # A layer gives H in two parts: sparse inputs on the left, and all other columns on the right.
     if not sparse:
         return layer(block.X).toarray()
     H = layer(block.X, sparse=True)
@@ -230,6 +238,7 @@ def loo_predict(
 ) -> np.ndarray:
     """Return what ridge would predict for each training row if it were fitted without that row.
 
+    ``spectrum`` is the eigendecomposition of H's covariance in training, and ``alpha`` the penalty.
     If the weights are exposures, the predictions are multiplied by them.
     """
     leverages = leverage(block, layer, spectrum, alpha)

@@ -3,7 +3,12 @@
 Each block of rows is reduced to a few sums, from whose total the metrics follow. *Scores* are the
 model's raw outputs, before the loss's inverse link or a classifier's calibration. The *truth* is a
 regressor's targets, or for a classifier the index of each row's class. An *incumbent* is another
-model, whose predictions come with the rows and get the same metrics for comparison.
+model, whose predictions come with the rows and get the same metrics for comparison. The *baseline*
+is the constant prediction of the mean target, or of the classes' shares. *Drift* counts the rows
+that are unlike the training rows.
+
+A model with an *exposure*, the time or size over which a count arose, predicts rates. The exposures
+are then the rows' weights.
 """
 
 from collections.abc import Callable
@@ -37,7 +42,8 @@ from daskelm._model.results.metric_sums import (
 )
 from daskelm._model.results.quantiles import quantile_sums
 
-_COPIES_PER_SCORE = 4  # A score is copied about so often on its way into the sums.
+# A score is copied about this often on its way into the sums, and memory must allow for that.
+_COPIES_PER_SCORE = 4
 
 
 @dataclass(frozen=True)
@@ -48,14 +54,18 @@ class _Evaluation(Sums):
     drift: Drift
     n_unknown_labels: int
     incumbent: ClassSums | ErrorSums | None
-    ratios: Ratios | None  # a forecast's, or a classifier's at a threshold
-    quantiles: Parts | None  # the `Ratios` of each level
+    ratios: Ratios | None  # the `forecast_sums`, or those of precision and recall at a threshold
+    quantiles: Parts | None  # a tuple with the `Ratios` of each quantile level
 
 
 def score(
     model: Model, rows: Rows, quantiles: Interval | None = None, threshold: float | None = None
 ) -> tuple[Metrics, list[str]]:
-    """Return the metrics on these rows, and a line for each way in which they are unusual."""
+    """Return the metrics on these rows, and a line of text for each way in which they are unusual.
+
+    ``quantiles`` predicts quantiles, which are then judged too. With a ``threshold``, a row counts
+    as predicted positive if the probability of the second class reaches it.
+    """
     sums = _sum_over_blocks(model, rows, _evaluate, quantiles, threshold)
     metrics = sums.model.metrics(model.loss)
     if sums.incumbent:
@@ -76,7 +86,7 @@ def score(
 
 
 def accuracy_or_r2(model: Model, rows: Rows) -> float:
-    """Return what scikit-learn calls the score. It sorts nothing, so costs about a prediction."""
+    """Return what scikit-learn calls the score. Unlike `score`, it sorts nothing and is quick."""
     sums = _sum_over_blocks(model, rows, _accuracy_or_r2_sums, model.drift_check()).items
     if model.classes:
         total_weight, correct_weight = sums
@@ -90,8 +100,9 @@ def compute_metrics(
 ) -> Metrics:
     """Return the metrics of given scores, for rows in memory whose classes are coded as -1 and 1.
 
-    The rows ``of_unknown_classes`` have labels that the model lacks, and so count as mistakes.
-    Their weights are relative to the total weight of ``rows``.
+    ``scores`` and ``rows.y`` have shape (n_rows, n_outputs). The further rows
+    ``of_unknown_classes`` have labels that the model lacks, and so count as mistakes. Their weights
+    are relative to the total weight of ``rows``.
     """
     truth = best_class(rows.y) if model.classes else rows.y
     weights = rows.weights
@@ -106,16 +117,17 @@ def compute_metrics(
 
 
 def forecast_sums(model: Model, rows: Block, means: Floats) -> Ratios | None:
-    """Return the sums behind a planner's metrics, if the model is a regressor with a time.
+    """Return the sums behind the usual metrics of forecasts, for a regressor with a time.
 
-    Those suit series of many sizes. The mean absolute scaled error (MASE) divides each error by
-    that of the series' seasonal naive forecast in training, and skips series that had none. The
-    others are the absolute and the signed errors as shares of the targets.
+    ``means`` are the predictions, of shape (n_rows, n_outputs). The metrics suit series of many
+    sizes. The mean absolute scaled error (MASE) divides each error by the training error of the
+    series' seasonal naive forecast, and skips series for which that is zero. "wape" and "bias" are
+    the absolute and the signed errors as shares of the targets.
     """
     if model.classes or model.outlook is None:
         return None
-    known = model.outlook.errors
-    naive_errors = known.naive[known.index(rows.X)] if known else np.zeros(means.shape)
+    by_series = model.outlook.errors  # Its ``index`` finds each row's series.
+    naive_errors = by_series.naive[by_series.index(rows.X)] if by_series else np.zeros(means.shape)
     errors, sizes, has_scale = means - rows.y, np.abs(rows.y), naive_errors > 0
     fractions = {
         "mase": (np.abs(errors) / np.where(has_scale, naive_errors, np.inf), has_scale),
@@ -141,7 +153,7 @@ def class_index(classes: Classes, y: np.ndarray) -> Ints:
 
 
 def with_incumbent(rows: Rows, model: Model, has_exposure: bool) -> Rows:
-    """Return the rows with a check of the incumbent's predictions, if they have those.
+    """Return rows that check the incumbent's predictions as they are read, if there are any.
 
     If the rows' weights are exposures, the predictions are counts, and are divided to give rates.
     """
@@ -161,13 +173,13 @@ def _check_incumbent(
         low, high, wanted = 0, 1, f"a probability of the class {classes.labels[1]}"
     elif loss.has_log_link:
         low, wanted = 0, "a number that is not negative"
-    cells = np.asarray(block.incumbent).ravel()
-    if len(cells) != len(block) or cells.dtype.kind in "Mm":
+    given = np.asarray(block.incumbent).ravel()
+    if len(given) != len(block) or given.dtype.kind in "Mm":
         raise UserError(f"Each row's prediction to compare with must be {wanted}.")
-    values = np.asarray(pd.to_numeric(cells, errors="coerce"), float)
+    values = np.asarray(pd.to_numeric(given, errors="coerce"), float)
     if len(bad := np.flatnonzero(~(np.isfinite(values) & (low <= values) & (values <= high)))):
         raise UserError(
-            f"The prediction to compare with is {cells[bad[0]]} in {block.place(bad[0])}. "
+            f"The prediction to compare with is {given[bad[0]]} in {block.place(bad[0])}. "
             f"It must be {wanted}."
         )
     if has_exposure:
@@ -187,7 +199,7 @@ def _sum_over_blocks(model: Model, rows: Rows, kernel: Callable[..., Any], *shar
 
 
 def _scored(block: Block, model: Model) -> Block:
-    """Return the block with the model's scores as its ``base``, and with the truth as ``y``."""
+    """Return the block with the scores, plus any offsets, in ``base``, and the truth in ``y``."""
     if model.classes:
         block = replace(block, y=class_index(model.classes, block.y))
     elif block.y.shape[1] != model.n_outputs:

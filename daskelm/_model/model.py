@@ -1,9 +1,13 @@
 """A fitted model: its terms, its loss, and what it knows of its own rows and errors.
 
-A row's *score* is the sum of the scores of the model's terms, before any offset is added and before
-the loss's inverse link makes a prediction of it. The model's *support* says where its training rows
-lay. A row outside it gets the weighted mean score of some *substitutes*, which are copies of the
-row that are moved inside. Scores are also clipped to stay near the training targets.
+A model is a sum of *terms*. The first is the *dense* term, a hidden layer with its linear
+*read-out*. A plain ELM has no other. The default, called the *best model*, may add sparse terms
+such as grids of weights (*tilings*), and a term that follows each series of a forecast in time.
+
+A row's *score* is the sum of the terms' scores, before any *offset* of the user's is added and
+before the loss's inverse link makes a prediction of it. The model's *support* says where its
+training rows lay. A row outside it gets the weighted mean score of some *substitutes*, which are
+copies of the row that are moved inside. Scores are also clipped to stay near the training targets.
 """
 
 from dataclasses import dataclass, field, replace
@@ -81,7 +85,10 @@ class Predictor:
         return scores
 
     def _scores(self, X: Matrix, X_in_range: Floats | None = None) -> Floats:
-        """Return the sum of the terms' scores, or raise an error if it is not finite."""
+        """Return the sum of the terms' scores, or raise an error if it is not finite.
+
+        ``X_in_range`` has a substitute for each row of X, if the rows lie outside the support.
+        """
         scores = total_scores(self.terms, X, X_in_range)
         if not np.isfinite(scores).all():
             raise UserError(
@@ -94,8 +101,8 @@ class Predictor:
 class UpdateStatus:
     """What a best model knows of its updates.
 
-    The first ``n_fitted`` rows settled its structure, and its validation is of that fit. ``latest``
-    has its errors on the rows of the last update, before it learned them.
+    The model's structure and its validation metrics come from its first fit, on ``n_fitted`` rows.
+    ``latest`` has its metrics on the rows of the last update, from before it learned those rows.
     """
 
     n_fitted: int
@@ -113,13 +120,14 @@ class Model:
     classes
         A classifier's labels and class weights.
     target_shape, target_names
-        The shape of one row's real target, and the names of its columns.
+        The shape of one row's regression target, and the names of its columns.
     n_rows, n_passes
         How many rows the model has learned, and how often its last fit or update read them.
     calibration
         A classifier's map from scores to probabilities.
     validation, residuals, explanation
-        From the validation rows: the metrics, the errors behind intervals, and each column's part.
+        From the validation rows: the metrics, the errors from which prediction intervals are made,
+        and the columns' importance and effects.
     exposure
         The column by which predicted rates are multiplied to give counts.
     has_offset, offset_column
@@ -127,19 +135,24 @@ class Model:
     reading
         For a model that was trained on files, the options without which it would misread
         more of them: the "weight" column, the "decimal" mark and the "date_format".
+    provenance
+        The files that the model has read, and how often it was updated or merged.
     support
         The ranges of the training rows, near which predictions are kept.
     outlook
-        For a fit with a time, what a forecast needs beside the terms.
+        For a fit with a time, what a forecast needs beside the terms: the time steps, the series,
+        and the sizes of their errors.
     dependence_given, repeated_share
         Whether groups, a time or an ``eval_set`` drove the validation, and the share of the rows
-        whose inputs repeat an earlier row's. They tell whether validation may have been too kind.
+        whose inputs repeat an earlier row's. They tell whether validation may be optimistic.
     skipped
         By name, the terms that the fit has not tried or not kept, each with the reason.
-    target_scales
-        By which several targets are divided while terms are solved.
+    target_scales : array of shape (n_outputs,)
+        The sizes by which several targets are divided while the terms' weights are fitted.
     is_updatable
-        Whether the terms keep their posteriors, as those of the best model do.
+        Whether the terms keep their weights' precisions, so that an update can take the weights as
+        its prior. The best model's do. A plain ELM is updated from ``readout.summary`` instead,
+        which holds the sufficient statistics of its rows.
     """
 
     terms: tuple[Term, ...]
@@ -173,6 +186,7 @@ class Model:
 
     @property
     def features(self) -> Features:
+        """The fitted hidden layer, with the way in which it reads the columns."""
         return self.dense.features
 
     @property
@@ -194,27 +208,29 @@ class Model:
 
     @property
     def result_labels(self) -> list | np.ndarray:
-        """What names the columns of a result that has several: the classes, or the targets."""
+        """The labels for a result with a column for each class, or for each target."""
         if self.classes:
             return self.classes.labels
         return list(self.target_names or range(self.n_outputs))
 
     @property
     def n_neurons(self) -> int:
+        """The number of nonlinear neurons, without the inputs that pass straight through."""
         return self.readout.width - self.features.layer.n_linear
 
     @property
     def series_state(self) -> SeriesTerm | None:
-        """The term that holds the state of a forecast's series."""
+        """The term that holds each series' smoothed level, trend and season, if there is one."""
         return series_term_of(self.terms)
 
     @property
     def static_terms(self) -> tuple[Term, ...]:
-        """The other terms, whose weights do not move with time."""
+        """All terms but `series_state`, which comes last. Their weights do not move with time."""
         return self.terms[:-1] if self.series_state else self.terms
 
     @property
     def coded_axes(self) -> tuple[Axis, ...]:
+        """The ways in which the terms read columns as small integers, such as ranks or weekdays."""
         return tuple(axis for term in self.terms for axis in term.coded_axes)
 
     def with_readout(self, readout: Readout) -> "Model":
@@ -235,16 +251,20 @@ class Model:
         return replace(self, terms=terms, is_updatable=False)
 
     def drift(self, X: Matrix) -> Drift:
-        """Count the rows that are unlike the training rows."""
+        """Count the rows that are unlike the training rows.
+
+        The result also has a message if the rows' times do not fall on a forecast's time steps.
+        """
         message = self.outlook.misplaced_times(X) if self.outlook else None
         return replace(Drift.of(X, self.columns), misplaced_times=(message,) if message else ())
 
     def drift_check(self) -> DriftCheck:
+        """Return a function of X that warns if its rows are unlike the training rows."""
         misplaced_times = self.outlook.misplaced_times if self.outlook else None
         return DriftCheck(self.columns, self.n_rows, misplaced_times)
 
     def read(self, rows: Rows) -> Rows:
-        """Return rows that yield matrices to predict from, short enough for their scores to fit."""
+        """Return the rows with X as numbers, in slices short enough for their scores to fit."""
         if self.n_outputs > 1 and not self.classes:  # One target may be scored under any name.
             rows = matched_targets(rows, self.target_names)
         return self.features.read(rows).with_outputs(self.n_outputs)
@@ -254,6 +274,7 @@ class Model:
         directions = self.columns.monotone
         if not directions:
             return
+        # Substitutes move a row in these columns, which could break a constraint on one of them.
         moved_columns = self.support.unsupported[0].tolist() if self.support else []
         if not (
             self.n_outputs == 1
@@ -264,7 +285,7 @@ class Model:
 
     @property
     def relevance(self) -> Floats:
-        """Each column's share of the first paper's measure, which only the dense term has."""
+        """Each column's share of ``|output weight * input weight|``, summed over the neurons."""
         return self.columns.by_given(np.array(list(self.dense.column_shares.values())))
 
     @property
@@ -281,12 +302,12 @@ class Model:
         return [term.describe(self.columns) for term in self.terms]
 
     def count(self, name: str) -> int:
-        """Return the sum of one of the terms' `Description.counts`."""
+        """Return how many of something, such as "tilings", all the terms have together."""
         return sum(description.counts.get(name, 0) for description in self.descriptions)
 
     @property
     def solver(self) -> SolverReport:
-        """How the last term that tells was solved."""
+        """The solver and the number of iterations of the last term that reports them."""
         return [term.solver for term in self.descriptions if term.solver][-1]
 
     @cached_property
@@ -295,11 +316,12 @@ class Model:
 
     @property
     def static_predictor(self) -> Predictor:
-        """Gives the static terms' scores as they are, for rows that they were trained on."""
+        """The predictor of `static_terms` for training rows, without substitutes or clipping."""
         return Predictor(self.for_prediction().static_terms)
 
     @cached_property
     def few_rows(self) -> FewRowsReader:
+        """A quick way to read a few rows as numbers, which gives ``None`` for any other X."""
         return FewRowsReader(self.columns)
 
     @cached_property

@@ -13,7 +13,7 @@ _MAX_ORIGINS = 1000  # Only the latest are kept, so that years of updates do not
 
 @dataclass(frozen=True)
 class Origin:
-    """The data that one command read: its path or URL, its rows, and a digest of each file."""
+    """The data of one fit or update: its path or URL, its row count, and a hash of each file."""
 
     name: str
     n_rows: int
@@ -28,6 +28,8 @@ class Provenance:
     ----------
     version
         The version of daskelm that last fitted, updated or merged the model, if that is known.
+    n_updates, n_merges
+        How often it has learned further rows, and how many merges of models it results from.
     origins
         The files that the model has read, oldest first. Data in memory is not recorded.
     """

@@ -8,7 +8,8 @@ of a column that held no training rows), is not scored as it is. It is replaced 
 
 Predictions are also clipped to the range of the training targets, plus a margin. The margin never
 crosses a *hard bound*: an end of the range that many targets equal exactly, as with zero sales or
-five stars, or else zero if no target was negative.
+five stars, or else zero if no target was negative. What is clipped is the *score*, the model's
+output before any link function.
 
 Ranges and bounds are arrays of shape (2, n), whose first row has the lows and second the highs.
 """
@@ -30,7 +31,7 @@ from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
 from daskelm._math.losses.base import Loss
 from daskelm._terms.dense.hidden_layer import Layer
 
-# Neurons fit the chance fluctuations of the last days, and what they do after those is arbitrary.
+# Neurons fit chance fluctuations in the last days of training, and are arbitrary after those days.
 # So the substitutes for a later time are spread over a window at the end of the training range.
 # The window is this many times as long as the time's distance from that range.
 _WINDOW_PER_DISTANCE = 8.0
@@ -53,12 +54,13 @@ _MAX_COLUMNS_WITH_HOLES = 250  # Among more columns, no one of them sways a neur
 
 _TARGET_MARGIN = 0.25  # A prediction may go this share of the targets' range beyond that range.
 # An end of the range is a hard bound if more targets equal it than the tail of a rounded
-# measurement would explain. That takes this share of the weight, and this many distinct rows.
-# A small sample needs only one row in `_SAMPLE_ROWS_PER_BOUND_ROW`, though at least two.
+# measurement would explain. Those targets must have this share of the weight, and this many
+# distinct rows. A small sample needs one row in `_SAMPLE_ROWS_PER_BOUND_ROW`, and at least two.
 _MIN_BOUND_SHARE = 0.005
 _MIN_BOUND_ROWS = 5
 _SAMPLE_ROWS_PER_BOUND_ROW = 20
-_LOG_ROUNDING = 1e-12  # A logarithm moves inwards by this, so its exponential obeys the limit.
+# The logarithm of a limit moves inwards by this, so that rounding cannot take a prediction past it.
+_LOG_ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ class Support:
     target_ranges : array of shape (2, n_outputs)
         The range of the targets, or ``None`` if predictions are not clipped, as for classes.
     hard_bounds : array of shape (2, n_outputs)
-        With ``target_ranges``, what no target can go beyond. It is infinite where there is none.
+        The values that no target can go beyond, which are infinite where there is no such bound.
+        It is ``None`` if ``target_ranges`` is.
     holes
         The column, the low end and the high end of each hole.
     log_link
@@ -121,7 +124,7 @@ class Support:
         )
 
     def with_room_for_trend(self, Y: Floats) -> "Support":
-        """Return the support that lets predictions go beyond these targets by their range."""
+        """Return the support that lets predictions go beyond Y's range by that range's width."""
         if self.target_ranges is None:
             return self
         ranges = column_ranges(Y)
@@ -138,7 +141,7 @@ class Support:
         return columns.astype(int), low, high
 
     def unsupported_rows(self, X: Matrix) -> Ints:
-        """Return the indices of the rows that lie in a hole or outside a time's range."""
+        """Return the indices of the rows that lie in a hole, or outside a time column's range."""
         columns, low, high = self.unsupported
         if not len(columns):
             return np.empty(0, int)
@@ -198,7 +201,7 @@ class Support:
         return moved, weights
 
     def _room(self, column: int, low: float, high: float) -> float:
-        """Return how far from a hole its substitutes may lie, which is zero except in a time."""
+        """Return how far from a hole its substitutes may lie. It is zero except for times."""
         if column not in self.times:
             return 0.0
         first, last = self.time_ranges[:, self.times.index(column)]
@@ -206,7 +209,7 @@ class Support:
 
     @property
     def limits_of_bounds(self) -> Floats | None:
-        """The values beyond which no interval reaches: a range's width outside the targets'."""
+        """The limits of prediction intervals: the targets' range, widened by its own width."""
         if self.target_ranges is None:
             return None
         return _widened(self.target_ranges, 1, self.hard_bounds)
@@ -229,10 +232,14 @@ class Support:
 def support_of(
     table: TrainingTable, layer: Layer, loss: Loss, follows_trend: bool = False
 ) -> Support | None:
-    """Return the support of a scanned table, or ``None`` if the layer does not clip its inputs.
+    """Return the support of a table, or ``None`` if the hidden layer does not clip its inputs.
 
-    That is so for a layer with the papers' explicit settings, which must behave as published.
-    A model that ``follows_trend`` may go beyond the targets' range by as much again.
+    A layer does not if it has the explicit settings of the published methods, which it must follow.
+    ``table.scan`` has the statistics and random samples from the first pass over the rows.
+
+    A *trend* is a column whose values will not recur, such as the time in a forecast. If one serves
+    as a linear input, or if the model ``follows_trend`` by other means, the targets' range is
+    widened by its own width at each end.
     """
     scan = table.scan
     columns = table.columns
@@ -249,7 +256,9 @@ def support_of(
 
     sample = table.examples.block
     ranges = np.array([scan.targets.low, scan.targets.high])
-    if sample.offset is not None:  # The limits are then for what the model adds to the offsets.
+    if sample.offset is not None:
+        # The user's offsets are added to the clipped scores. So they are taken out of the targets,
+        # and the limits hold for what the model adds to them.
         sample = without_base(with_base(sample), loss)
         ranges = column_ranges(sample.y)
     is_hard = _are_hard_bounds(ranges, sample)
@@ -272,7 +281,7 @@ def _widened(ranges: Floats, share: float, hard_bounds: Matrix) -> Floats:
 
 
 def _are_hard_bounds(ranges: Floats, sample: Block) -> Bools:
-    """Return for each end of the ranges whether many targets of these distinct rows equal it."""
+    """Return for each end of the ranges whether many of the sample's targets equal it."""
     at_end = ranges[:, None] == sample.y
     min_rows = np.clip(len(sample) // _SAMPLE_ROWS_PER_BOUND_ROW, 2, _MIN_BOUND_ROWS)
     has_weight = sample.weights @ at_end >= _MIN_BOUND_SHARE * sample.weights.sum()
@@ -291,7 +300,7 @@ def _rounded(ranges: Floats, keep: Bools) -> Floats:
 
 
 def _holes(table: TrainingTable, layer: Layer) -> tuple[tuple[int, float, float], ...]:
-    """Return the holes in the scan's sample, except in trends and in monotone columns."""
+    """Return the holes in a sample of the numeric columns, less trends and monotone ones."""
     columns = table.columns
     assert table.scan and table.scan.inputs
     if columns.count > _MAX_COLUMNS_WITH_HOLES:

@@ -5,6 +5,9 @@ others, with a single output if there are two classes. Its scores rank the class
 probabilities. A `Calibration` maps them to logits by an increasing, piecewise linear curve, which
 is fitted to validation rows. Under log loss the scores are logits already, and the curve is the
 identity.
+
+The curve's straight *pieces* meet at its *knots*, and a piece's *rise* is by how much the logit
+grows over it. A score's *outcome* is whether it is the score of its row's true class.
 """
 
 from collections.abc import Sequence
@@ -19,16 +22,18 @@ from daskelm._math.losses import make_loss
 from daskelm._math.losses.logistic import best_class, log_probabilities
 from daskelm._model.results.metric_sums import MIN_PROBABILITY
 
-# Each piece of the curve needs this many rows of the rarer outcome. With more, and so with longer
-# pieces, the curve would miss the bend where a rare class begins.
+# Each piece of the curve needs this many rows of the rarer outcome. Asking for more would make the
+# pieces longer, and the curve would miss the bend where a rare class begins.
 _ROWS_PER_PIECE = 10
 _MAX_PIECES = 10
-_N_QUANTILES = 100  # So many stand for each outcome's scores, when knots are chosen.
+_N_QUANTILES = 100  # This many quantiles stand for each outcome's scores, when knots are chosen.
 _KNOT_DECIMALS = 4  # Rounding joins knots that only noise would tell apart.
-_MAX_BLENDED_KNOTS = 32  # Without a limit, each update would grow the model.
-# This many scores are ample for so few pieces, and keep a fit with many classes quick.
+_MAX_BLENDED_KNOTS = 32  # Without a limit, each `Calibration.blend` would add knots.
+# The curve is fitted to at most this many scores, unless that leaves fewer than `_MIN_ROWS` rows.
+# They are ample for its few pieces, and keep a fit with many classes quick.
 _MAX_SCORES = 40_000
 _MIN_ROWS = 300
+# `_at_true_prevalence` moves a class's share by at most this many standard errors, and this factor.
 _CHANCE_STANDARD_ERRORS = 3
 _MAX_REWEIGHTING = 2
 
@@ -74,8 +79,8 @@ class Calibration:
     def without_validation(cls, n_outputs: int) -> "Calibration":
         """Return the curve to use without validation rows.
 
-        It takes a score for the expected class code, ``2 * probability - 1``. That is only rough
-        near the ends, so there it does not claim certainty.
+        It reads a score as the expected class code, ``2 * probability - 1``. That is only rough
+        near -1 and 1, so the probabilities at the knots are clipped short of certainty.
         """
         low = _DEFAULT_KNOT_PROBABILITIES
         probabilities = np.r_[low, 0.5, 1 - low[::-1]]
@@ -123,6 +128,9 @@ class Calibration:
         The probability that a class gets from the rows of other classes must not add up to more
         than its share of all rows. True probabilities obey that, and it can be checked even on
         validation rows that lack the class.
+
+        ``class_shares`` has shape (n_classes,). The other arguments are the validation rows'
+        scores, of shape (n_rows, n_outputs), the indices of their classes, and their weights.
         """
         log_odds = logit(self.probabilities(scores).clip(max=1 - MIN_PROBABILITY))
         shortfalls = _shortfalls(scores)
@@ -189,8 +197,9 @@ def _choose_knots(scores: Floats, is_true_class: np.ndarray) -> Floats:
 def _at_true_prevalence(scores: Floats, true_class: Ints, weights: Floats) -> Floats:
     """Return weights under which the two classes are as common as among all training rows.
 
-    A sample holds few rows of a rare class. The mean score knows its share better, since the scores
-    were fitted to all rows. A gap that chance cannot explain is a real change, and is not closed.
+    The validation rows hold few of a rare class. Their mean score estimates that class's share
+    better, since the scores were fitted to all rows. The two estimates may differ by more than
+    chance explains. The excess is taken to be a real change, and is not corrected.
     """
     sample_shares = np.bincount(true_class, weights) / weights.sum()
     share = (1 + np.average(scores, weights=weights)) / 2

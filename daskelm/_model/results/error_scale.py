@@ -3,8 +3,10 @@
 ``Z`` stands for the rows' standardised inputs, of shape (n_rows, n_inputs). Predictions and
 residuals have shape (n_rows, n_outputs).
 
-`ErrorScale` sees only the hidden layer's inputs, in which a category's rare or new levels are all
-alike. `LevelSpreads`, which an update learns, tells those apart.
+`ErrorScale` sees only the hidden layer's inputs. There only a category's first ``n_common`` levels
+have a one-hot input each, so that its rare or new levels are all alike. `LevelSpreads` tells those
+apart, and is learned when a model is updated with new rows. It reads ``X``, the columns before
+they are standardised, in which a level is given by its *code*, its index among the levels.
 """
 
 from collections.abc import Mapping
@@ -18,13 +20,16 @@ from daskelm._math.arrays import Floats, Ints, Matrix
 
 _MAX_INPUT = 3.0  # Inputs are clipped to this many standard deviations.
 _MIN_DEVIATION = 1e-6  # A feature that varies less is all but constant, and is not scaled up.
-_MERIT_DECIMALS = 6  # With rounded merits, features that are one another's copies keep their order.
-_PENALTIES = np.inf, 1.0, 0.1, 0.001  # per row
+# A feature's merit is how well it correlates with the errors. With rounded merits, features that
+# are copies of one another keep their order.
+_MERIT_DECIMALS = 6
+_PENALTIES = np.inf, 1.0, 0.1, 0.001  # Ridge tries each of these, times the number of rows.
 # The candidates run from a gamma distribution's spread, at zero, to nearly a Poisson one's.
 _INVERSE_DISPERSIONS = np.r_[0, np.logspace(-1, 4, 11)]
-# The size of an error may be proportional to the prediction plus one of these shares of its mean.
+# The size of an error may be proportional to the prediction's magnitude plus a shift. The shift is
+# one of these shares of the mean magnitude.
 _SHIFT_SHARES = np.geomspace(0.003, 1, 6)
-_MIN_LOG_LIKELIHOOD_GAIN = 5  # for such growth, which a few large errors should not bring about
+_MIN_LOG_LIKELIHOOD_GAIN = 5  # Such growth must gain this much, which a few large errors do not.
 _TINY = np.finfo(float).tiny
 MIN_SPREAD_ROWS = 10  # Fewer errors cannot tell a spread.
 _MIN_STANDARD_ERRORS = 2.5  # A level's mean error must differ by so many standard errors.
@@ -42,7 +47,7 @@ class ErrorScale:
     mean : array of shape (n_features,)
     coef : array of shape (n_features, n_outputs)
     limits : array of shape (2, n_outputs)
-        The range of the logarithms in the rows that it was fitted to, which it never leaves.
+        The range of its predictions for the rows that it was fitted to, which clips all later ones.
     """
 
     features: Ints
@@ -52,10 +57,10 @@ class ErrorScale:
 
     @classmethod
     def fit(cls, Z: Floats, log_errors: Floats, max_features: int) -> tuple["ErrorScale", Floats]:
-        """Return the model of centred ``log_errors``, and each row's leave-one-out scale.
+        """Return the model of centred ``log_errors``, and each row's leave-one-out size of error.
 
-        It uses the features that correlate best with the errors, and the penalty that has the least
-        leave-one-out error.
+        Those errors and sizes have shape (n_rows, n_outputs). The model uses the features that
+        correlate best with the errors, and the penalty that has the least leave-one-out error.
         """
         n_rows, n_inputs = Z.shape
         F = _features(Z, np.arange(2 * n_inputs))
@@ -94,12 +99,16 @@ def _features(Z: Floats, indices: Ints) -> Floats:
 
 
 def count_deviation(means: Floats, inverse_dispersion: Floats | float) -> Floats:
-    """Return a negative binomial's standard deviation, but for a constant factor."""
+    """Return a negative binomial's standard deviation at these means, up to a constant factor."""
     return np.sqrt(means) * np.sqrt(means + inverse_dispersion)
 
 
 def best_inverse_dispersion(means: Floats, residuals: Floats, weights: Floats) -> Floats:
-    """Return each output's best by the normal likelihood, which needs only a right variance."""
+    """Return the inverse dispersion that suits each output's residuals best, as (n_outputs,).
+
+    ``means`` are the predictions. Candidates are judged by the normal likelihood, which favours the
+    right variance whatever the residuals' distribution.
+    """
     losses = [
         _misfit(residuals, count_deviation(means, candidate), weights, order=2)
         for candidate in _INVERSE_DISPERSIONS
@@ -108,7 +117,7 @@ def best_inverse_dispersion(means: Floats, residuals: Floats, weights: Floats) -
 
 
 def power_law_sizes(predictions: Floats, power_law: Floats) -> Floats:
-    """Return the relative sizes of errors, given a power and a shift for each output."""
+    """Return the relative sizes of the predictions' errors, for a result of `best_power_law`."""
     powers, shifts, _ = power_law
     return (np.abs(predictions) + shifts) ** powers
 
@@ -116,10 +125,11 @@ def power_law_sizes(predictions: Floats, power_law: Floats) -> Floats:
 def best_power_law(
     predictions: Floats, residuals: Floats, weights: Floats, n_independent: float
 ) -> Floats:
-    """Return each output's best by the Laplace likelihood, as an array of shape (3, n_outputs).
+    """Return how each output's errors grow with its predictions, by the Laplace likelihood.
 
-    It holds the power, the shift and the bias. The power is 1 if errors clearly grow with the
-    prediction, and otherwise 0. The bias is common to all errors, and so is not scaled with them.
+    The result has shape (3, n_outputs), and holds the power, the shift and the bias. The power is 1
+    if errors clearly grow with the prediction, and otherwise 0. The bias is common to all errors,
+    and so is not scaled with them. ``n_independent`` is the rows' effective sample size.
     """
     magnitudes = np.abs(predictions)
     mean_size = np.average(magnitudes, axis=0, weights=weights)
@@ -173,15 +183,17 @@ class LevelSpreads:
     ) -> "LevelSpreads":
         """Return the spreads after seeing new rows.
 
-        ``errors``, of shape (n_rows,), are their absolute errors divided by the size expected of
-        them, with the present factors. So their mean is 1 where nothing has changed.
+        ``errors``, of shape (n_rows,), are the rows' absolute errors divided by their expected
+        sizes, which include the present factors. So the mean is 1 where nothing has changed.
+        ``categories`` has the encoder of each categorical column, by the column's index.
         """
         factors = dict(zip(map(tuple, self.levels.tolist()), self.factors, strict=True))
         errors = errors.copy()
         for column, category in categories.items():
             codes = column_of(X, column)
             has_input = codes < category.n_common
-            # A change that all levels share is divided out, since the overall width follows it.
+            # A change that all levels share is divided out, since the width of all intervals is
+            # updated to follow it.
             usual = errors[has_input].mean() if has_input.sum() >= MIN_SPREAD_ROWS else 1.0
             rare_codes, counts = np.unique(codes[codes >= category.n_common], return_counts=True)
             for code in rare_codes[counts >= MIN_SPREAD_ROWS]:

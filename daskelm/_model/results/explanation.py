@@ -13,14 +13,19 @@ from daskelm._model.results.metric_sums import Histogram, Ranking, bins_per_hist
 
 _MAX_RANKING_POINTS = 100  # of a ROC or precision-recall curve
 _MIN_GROUP_ROWS = 20  # A mean of fewer rows would be mostly noise.
-# A reliability curve groups the rows by the deciles of their probability. It cuts the last of those
+# A reliability curve groups the rows by the deciles of their probability. It cuts the top tenth
 # finer, since a rare class shows only there.
 _RELIABILITY_LEVELS = np.r_[np.linspace(0, 1, 11)[1:-1], 0.95, 0.98, 0.995]
 
 
 @dataclass(frozen=True)
 class Effect:
-    """A column's partial dependence: the mean prediction if all rows had each of these values."""
+    """A column's partial dependence: the mean prediction if all rows had each of these values.
+
+    ``column`` is an index into X. ``values`` has shape (n_points,), and for a category holds the
+    numbers of its levels. ``means`` has that shape too, or a column for each of
+    `Explanation.classes`.
+    """
 
     column: int
     values: Floats
@@ -34,13 +39,14 @@ class Explanation:
     Attributes
     ----------
     importance
-        By column, and largest first, how much shuffling it raises the loss. These add up to one.
+        By the column's index, and largest first, how much shuffling that column raises the loss.
+        These are shares, which add up to one.
     effects
         The partial dependence on the most important columns.
     curves
         Curves over the validation rows, by name.
     classes
-        With more than two classes, the class of each column of `Effect.means`.
+        With more than two classes, the index of the class in each column of `Effect.means`.
     """
 
     importance: dict[int, float]
@@ -52,7 +58,8 @@ class Explanation:
 def ranking_curves(probabilities: Floats, happened: Bools, weights: Floats) -> dict[str, Floats]:
     """Return the ROC, precision-recall and reliability curves of an event's probabilities.
 
-    There are none if the event happened in every row, or in no row.
+    All arguments have shape (n_rows,). There are no curves if the event happened in every row, or
+    in no row.
     """
     outcome_weights = weights * np.array([~happened, happened])
     if not outcome_weights.any(axis=1).all():
@@ -75,9 +82,11 @@ def ranking_curves(probabilities: Floats, happened: Bools, weights: Floats) -> d
 def mean_ranking_curves(probabilities: Floats, classes: Ints, weights: Floats) -> dict[str, Floats]:
     """Return the means over the classes of each one's curves against the rest.
 
-    Their areas are the AUC and the average precision that the metrics report.
+    ``probabilities`` has shape (n_rows, n_classes), and ``classes`` has the index of each row's
+    true class. The curves' areas are the AUC and the average precision that the metrics report.
     """
-    rates = np.linspace(0, 1, _MAX_RANKING_POINTS) ** 2  # Most of the rise is near zero.
+    # These false positive rates are densest near zero, where a ROC curve rises most.
+    rates = np.linspace(0, 1, _MAX_RANKING_POINTS) ** 2
     recalls = np.linspace(0, 1, _MAX_RANKING_POINTS)
     rocs, precisions = [], []
     for index in np.unique(classes):

@@ -4,13 +4,15 @@ Each residual is first divided by the size of error that is expected for its row
 *scaled residual*. The rows are then sorted by their predictions and cut into *groups*. The bounds
 for a new row are its prediction plus quantiles of the scaled residuals in the nearest groups,
 multiplied by the row's own expected size of error. So they follow the errors' skew as well as size.
-Where rows with one prediction differ in shape, as those that are mostly zero do from steady ones,
-the groups go by the expected size of error instead.
+Rows with the same prediction may have differently shaped errors, as when some targets are mostly
+zero and others are steady. The rows are then sorted by the expected size of error instead. A row's
+*key* is whichever of the two it is sorted by.
 
 ``Z`` stands for the rows' standardised inputs, of shape (n_rows, n_inputs). A forecast's
 ``widening``, of shape (n_rows,), is the factor by which its errors grow with the distance ahead.
 Its ``scales``, of shape (n_rows, n_outputs), are the usual errors of the rows' series. Predictions
 are grouped in those units, so that series of any size that are alike in shape share a group.
+Predictions, residuals, keys and the targets ``Y`` have that shape too.
 """
 
 from dataclasses import dataclass, replace
@@ -34,42 +36,46 @@ from daskelm._model.results.error_scale import (
     power_law_sizes,
 )
 
-_MAX_RESIDUALS = 50_000  # that a model keeps, of all its outputs together
+_MAX_RESIDUALS = 50_000  # A model keeps about this many at most, of all its outputs together.
 # A residual and its prediction would add up to a row's target, which a model must not reveal. So
 # neighbouring predictions are replaced by their mean. These bins are far finer than the groups.
 _MAX_BINS = 200
 _MIN_BIN_ROWS = 10
 
-_TAIL_ROWS = 10  # A group has so many in each tail, which fix its share to a third of itself.
+# A group has this many rows in each tail, beyond a bound. They measure the tail's probability with
+# a relative standard error of about a third.
+_TAIL_ROWS = 10
 _MAX_GROUPS = 20
-_MIN_TAIL_FACTOR = 0.25  # However few rows are independent, a tail shrinks to no less than this.
+_MIN_TAIL_FACTOR = 0.25  # The correction for dependent rows leaves at least this share of a tail.
 # The leave-one-out predictions of equal rows differ by a trace of their own residuals, and must not
 # be sorted by that. Random noise of this share of a typical residual drowns the trace.
 _JITTER = 0.1
 _MAX_SCALED_ERROR = 50.0  # A series that has been constant has errors beyond any scale.
 
-# The model of the errors' size has a feature for every so many rows, up to a limit.
+# An `ErrorScale` has one feature for this many independent rows, up to a limit.
 _ROWS_PER_FEATURE = 50
 _MAX_FEATURES = 32
-# Groups by size have more freedom to fit noise. So they must gain this share of the pinball loss,
-# and the loss of so many independent rows besides.
+# Groups by size have more freedom to fit noise than groups by prediction. So they must lower the
+# pinball loss by this share, and further by the loss of this many independent rows.
 _GAIN_FOR_SIZE_GROUPS = 0.02
 _ROWS_FOR_SIZE_GROUPS = 8
-# Rows whose expected errors differ by this ratio, with none between, are of different kinds.
+# Rows whose expected errors differ by this ratio, with none between, are put in different groups.
 _WIDE_GAP = 1.5
 _ALIKE_SIZES = 2.0  # Rows whose expected errors lie within this ratio gain only noise from a cut.
 _MIN_ROWS_BETWEEN_GAPS = 30
-_JUDGED_LEVELS = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
-_SIGNIFICANCE = 0.01  # at which new residuals count as unlike the old ones
+_JUDGED_LEVELS = np.array([0.1, 0.3, 0.5, 0.7, 0.9])  # The pinball loss is of these quantiles.
+_SIGNIFICANCE = 0.01  # Below this p-value, new residuals count as unlike the old ones.
 _CENTRING_ROWS = 200  # Log errors are centred within groups of about this many rows.
 _MIN_ERROR = 0.02  # This share of the mean error keeps tiny residuals from ruling the logarithms.
 
-# A rate times its exposure misses the count by at most this relative error.
+# A count that was divided to give a rate, and multiplied back, is off by at most this share.
 COUNT_ROUNDING = 1e-12
 _MAX_WHOLE_TARGET = 1e9  # Far larger targets would all pass for whole numbers within that error.
 # Rounding a bound inwards loses no whole target. But if one lies this near outside, it is included.
 _OUTWARD_ROUNDING = 0.25
-_NEAR_ZERO = 0.1  # as a share of an upper bound, and as the least share of zeros that matters
+# A lower bound is near zero if it is under this share of the upper one. Targets have many zeros if
+# this share of them is zero.
+_NEAR_ZERO = 0.1
 _LEVEL_ROUNDING = 1e-9  # With this, 19 rows suffice for a tail of (1 - 0.9) / 2.
 _TINY = np.finfo(float).tiny
 
@@ -85,7 +91,8 @@ class Residuals:
     grouped_by_size
         Whether the expected sizes of the errors take the place of those predictions.
     power_law : array of shape (3, n_outputs)
-        Unless ``relative``, errors grow with a power of the prediction plus a shift, around a bias.
+        A power, a shift and a bias. Unless ``relative``, residuals lie around that bias, with a
+        size that is proportional to ``(abs(prediction) + shift) ** power``.
     non_negative
         Whether zero is known to bound the targets.
     error_scale
@@ -102,11 +109,12 @@ class Residuals:
         The effective sample size divided by the number of rows. It is below 1 if the rows are
         dependent, or are weighted unevenly.
     keeps_zeros : array of shape (n_outputs,)
-        Whether many targets may be zero, so that a lower bound just above is moved down to that.
+        Whether many targets may be zero, so that a lower bound just above zero is moved down to it.
     tail_rows
         How many rows a group has in each tail.
     level_spreads
-        How much wider the intervals are for levels that updates have found to differ.
+        How much wider the intervals are for some categories' levels, whose errors have proved
+        unusual in rows that were added after the fit.
     """
 
     predictions: Floats
@@ -139,8 +147,8 @@ class Residuals:
         """Return the residuals of validation rows, which must be in random order.
 
         ``Z`` is ``None`` if the inputs are not to be used. Rows with the same number in
-        ``clusters``, such as those of one subject, may have similar errors. ``shifts`` are
-        subtracted from the residuals, and leave each row in the group of its own prediction.
+        ``clusters``, such as those of one subject, may have similar errors. ``shifts`` allow for a
+        forecast's bias. They are subtracted from the residuals, but do not change a row's key.
         """
         n_rows, n_outputs = Y.shape
         residuals = Y - predictions
@@ -188,7 +196,7 @@ class Residuals:
     def refitted(
         self, predictions: Floats, residuals: Floats, weights: Floats, Z: Floats | None
     ) -> "Residuals":
-        """Return the same kind of residuals for these rows, with an `ErrorScale` if there is Z."""
+        """Return a copy that holds these rows' residuals, with a new `ErrorScale` if Z is given."""
         sizes, residuals = self.sizes(predictions, None), residuals - self.bias
         jitter = _JITTER * np.random.default_rng(0).uniform(-1, 1, (len(weights), 1))
         errors = np.abs(residuals / sizes)
@@ -201,7 +209,7 @@ class Residuals:
             log_errors = np.log(errors / errors.mean(axis=0).clip(_TINY) + _MIN_ERROR)
             if self.grouped_by_size:
                 log_errors -= log_errors.mean()
-            else:  # The groups will follow the prediction, so the inputs explain the rest.
+            else:  # The groups allow for what the prediction explains, so that is taken out.
                 bins = _bins(sort_keys, _CENTRING_ROWS, _MAX_GROUPS)
                 log_errors -= _bin_means(log_errors, bins)
             n_features = int(self.effective_share * len(Z) / _ROWS_PER_FEATURE)
@@ -247,7 +255,7 @@ class Residuals:
         return sizes if self.error_scale is None or Z is None else sizes * self.error_scale(Z)
 
     def relative_errors(self, predictions: Floats, Y: Floats, Z: Floats | None) -> Floats:
-        """Return the absolute errors of new rows over those expected, of shape (n_rows,)."""
+        """Return new rows' absolute errors divided by the expected ones, of shape (n_rows,)."""
         scaled = (Y - predictions - self.bias) / self.sizes(predictions, Z)
         return np.mean(np.abs(scaled) / np.abs(self.scaled).mean(axis=0).clip(_TINY), axis=1)
 
@@ -262,8 +270,9 @@ class Residuals:
     ) -> "Residuals":
         """Return these residuals together with those of a few newer rows.
 
-        If the newer ones are clearly unlike the old, the old are given their centre and spread.
-        But unless their inputs ``are_typical`` of all rows, they make the old ones no narrower.
+        If the new residuals are clearly unlike the old, the old are shifted and scaled to the
+        centre and spread of the new. But the old are narrowed only if the new rows' inputs
+        ``are_typical`` of the training rows.
         """
         from scipy.stats import ks_2samp  # It is slow to import.
 
@@ -294,14 +303,17 @@ class Residuals:
         tail = (1 - coverage) / 2
         self.require_rows(tail, f"a coverage of {coverage:g}. Ask for less.")
         n_groups = self.n_groups(tail)
-        # The conformal correction for a finite sample counts each group's rows. It should count
-        # their effective number, and this is what it lacks.
+        # The quantiles in `band_at` include the conformal correction for a finite sample, which
+        # counts each group's rows. It should count their effective number, so this adds the rest.
         correction = (0.5 - tail) * n_groups * (1 / self.effective_share - 1) / len(self.scaled)
         tail = max(tail - correction, _MIN_TAIL_FACTOR * tail)
         return self.band_at([tail, 1 - tail], n_groups)
 
     def require_rows(self, tail: float, request: str) -> None:
-        """Raise an error about the ``request`` unless there are rows enough for such a tail."""
+        """Raise an error unless there are rows enough to measure a tail of this probability.
+
+        ``request`` ends the message, and says what the user asked for.
+        """
         n_rows = len(self.scaled)
         if (n_rows + 1) * tail < 1 - _LEVEL_ROUNDING:
             raise UserError(
@@ -314,7 +326,7 @@ class Residuals:
         return int(np.clip(n_tail_rows / self.tail_rows, 1, _MAX_GROUPS))
 
     def band_at(self, levels: Any, n_groups: int) -> "Band":
-        """Return the band of the scaled residuals' quantiles, in about so many groups."""
+        """Return the band of the scaled residuals' quantiles at these levels, by group."""
         groups = self._groups(n_groups)
         middles = [rows[len(rows) // 2] for rows in groups]
         # Weibull's plotting positions, k / (n + 1), are those of conformal prediction.
@@ -322,7 +334,7 @@ class Residuals:
         return Band(self, self.predictions[middles], np.array(quantiles))
 
     def _groups(self, n_groups: int) -> list[Ints]:
-        """Cut the rows into about so many groups, none of which spans a wide gap between sizes."""
+        """Return the row indices of about ``n_groups`` groups, cut at any wide gaps in size."""
         n_rows = len(self.scaled)
         cuts = [0, n_rows]
         if self.grouped_by_size:
@@ -410,7 +422,7 @@ class Band:
 
 
 def rows_to_keep(n_outputs: int) -> int:
-    """Return of how many validation rows a model should keep the residuals."""
+    """Return the number of validation rows whose residuals a model should keep."""
     return n_validation_rows(_MAX_RESIDUALS, n_outputs)
 
 

@@ -3,6 +3,10 @@
 Memory does not grow with the rows. Metrics that would need all rows at once, such as the area under
 the ROC curve, come from a `Histogram` of bounded size. Each metric is also given for the
 *baseline*, the constant prediction that is the mean target or the class shares of the same rows.
+
+Subclasses of `Sums` are added field by field, and a `Parts` is a tuple that is added element by
+element. The targets' `Moments` have, for each output, the total weight (``count``), the mean, and
+the weighted sum of squared deviations from it (``squares``).
 """
 
 from dataclasses import dataclass
@@ -20,7 +24,8 @@ from daskelm._math.losses.logistic import best_class, log_probabilities
 Metrics: TypeAlias = dict[str, Any]  # by name, as in ``validation_``
 MIN_PROBABILITY = np.finfo(float).eps  # Log loss clips probabilities to this, as scikit-learn does.
 
-# The histograms of all outputs take a few megabytes, and give an area to four or five digits.
+# With these limits the histograms of all outputs take a few megabytes, and give the area under a
+# curve to four or five digits.
 _MAX_TOTAL_BINS = 2**17
 _MIN_BINS = 2**8
 _MAX_BINS = 2**14
@@ -28,10 +33,11 @@ _MAX_BINS = 2**14
 
 @dataclass(frozen=True)
 class Histogram:
-    """Sums of some quantities by value, which are exact for up to ``max_bins`` distinct values.
+    """Sums of some quantities, such as weights, over the rows that share each value.
 
-    With more, all values lose as few of their last bits as will make them fit. So neither outliers
-    nor a large mean make the bins coarse, and the way in which rows are chunked changes nothing.
+    Up to ``max_bins`` distinct values each get a bin. If there are more, the last bits of all
+    values are set to zero, as few as will make them fit. So neither outliers nor a large mean make
+    the bins coarse, and the way in which rows are chunked changes nothing.
 
     Attributes
     ----------
@@ -81,7 +87,10 @@ class Ratios:
 
     @classmethod
     def of(cls, weights: Floats, fractions: dict[str, tuple[Floats, Floats]]) -> "Ratios":
-        """Return the sums of each metric's numerators and denominators, over rows and outputs."""
+        """Return the sums of each metric's numerators and denominators, over rows and outputs.
+
+        ``fractions`` has that pair of arrays by name, each with the rows on its first axis.
+        """
         return cls(
             {
                 name: np.array([np.sum(weights @ values) for values in fraction])
@@ -117,8 +126,8 @@ class ErrorSums(Sums):
     squared, absolute, deviance : arrays of shape (n_outputs,)
         The weighted sums of those errors.
     histograms
-        For each output, the sums of the weight and of the weighted target, by target. The
-        baseline's errors come from these, since its mean is known only at the end.
+        For each output, the sums of the weight and of the weighted target, by the target's value.
+        The baseline's errors come from these, since the mean target is known only at the end.
     """
 
     n_rows: int
@@ -180,7 +189,8 @@ class ClassSums(Sums):
     log_loss, brier
         The weighted sums of those losses.
     histograms
-        For each output, the weight of the rows of other classes and of its class, by log odds.
+        For each output, a histogram by the predicted log odds of its class. The two quantities are
+        the weight of the other classes' rows, and the weight of its own class's rows.
     """
 
     n_rows: int
@@ -264,7 +274,7 @@ class Ranking:
 
     @classmethod
     def of(cls, histogram: Histogram) -> "Ranking":
-        """Return the ranking for a histogram of the weights of the rest and of the class."""
+        """Return the ranking for a histogram of the weights of negative and of positive rows."""
         negatives, positives = histogram.sums[:, ::-1].cumsum(axis=1)
         return cls(
             false_positive_rate=negatives / negatives[-1],

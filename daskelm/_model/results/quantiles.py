@@ -1,9 +1,10 @@
 """Predict quantiles of the target from validation residuals, and measure how good they are.
 
-As for intervals, the residuals are scaled by the expected size of each row's error, sorted by their
-predictions and cut into *groups*. A row's quantile at some *level*, such as 0.9, is its prediction
-plus that quantile of the nearest groups' residuals, scaled back. A `Band` holds each group's
-quantiles and its *centre*, which is its typical prediction.
+As for intervals, the residuals are divided by the expected size of each row's error, sorted by
+their predictions and cut into *groups*. A row's quantile at some *level*, such as 0.9, is its
+prediction plus that quantile of the nearest groups' residuals, scaled back. A `Band` holds the
+groups' ``quantiles``, of shape (n_groups, n_levels, n_outputs), and their ``centres``, which are
+their median predictions, of shape (n_groups, n_outputs).
 """
 
 from typing import Any
@@ -18,7 +19,8 @@ from daskelm._model.results.intervals import COUNT_ROUNDING, Band, Residuals
 from daskelm._model.results.metric_sums import Ratios
 
 # All quantiles are interpolated between those at one fixed grid of levels. So they cannot cross,
-# even if they come from separate calls. The grid reaches as far as 10,000 residuals can tell.
+# even if they come from separate calls. The grid's outermost levels are about as extreme as can be
+# measured from 10,000 residuals, the most that a model keeps.
 _MAX_LOGIT = 9.5
 _GRID = expit(np.linspace(-_MAX_LOGIT, _MAX_LOGIT, 191))
 
@@ -45,8 +47,8 @@ def quantile_band(residuals: Residuals, levels: tuple[float, ...]) -> Band:
     for level in levels:
         request = f"the quantile {level:g}. Ask for one nearer to 0.5."
         residuals.require_rows(min(level, 1 - level), request)
-    # A level further out needs larger groups, and so has fewer. The quantiles of all levels are
-    # interpolated at the centres of the finest groups, where they can be put in order.
+    # A level nearer to 0 or 1 needs larger groups, and so has fewer of them. The quantiles of all
+    # levels are interpolated at the centres of the finest groups, where they can be put in order.
     group_counts = np.array([residuals.n_groups(min(level, 1 - level)) for level in _GRID])
     centres = residuals.band_at(levels, group_counts.max()).centres
     on_grid = np.empty((*centres.shape, len(_GRID)))
@@ -62,7 +64,8 @@ def quantile_band(residuals: Residuals, levels: tuple[float, ...]) -> Band:
 def quantile_sums(level: float, quantiles: Floats, Y: Floats, weights: Floats) -> Ratios:
     """Return the sums behind the mean pinball loss, and the share of the targets that is covered.
 
-    The predicted ``quantiles`` at this level have an entry for each target in ``Y``.
+    The predicted ``quantiles`` at this level have an entry for each target in ``Y``, of shape
+    (n_rows, n_outputs). A target is covered if it is at most its quantile.
     """
     errors = Y - quantiles.reshape(Y.shape)
     # A whole target may equal its quantile, and rounding errors must not break that tie.
