@@ -6,7 +6,8 @@ each cell, which may be added to it. A row's *score* is the model's output befor
 
 An *offset* is a number that is added to a row's score. An *exposure* is the time or size over which
 a row's count arose; a model that was trained with one predicts a rate, and multiplies it by that.
-Both may be columns of X. A *frozen* hidden layer is already fitted, and is used as it is.
+Both may be columns of X. A *frozen* hidden layer is already fitted, and is used as it is. *Records*
+are rows that come as dicts.
 """
 
 import warnings
@@ -33,8 +34,9 @@ _EVAL_SET_LENGTHS = 2, 3  # X and y, perhaps with weights
 def settings_of(parameters: dict[str, Any], classify: bool) -> Settings:
     """Return an estimator's parameters as the settings of a fit.
 
-    Three parameters may be None, to leave the choice to us. They are listed in `Settings.unset`,
-    and until that choice is made they have the values of a plain ELM.
+    ``hidden``, ``tilings`` and ``loss`` may be None, to leave the choice to the fit. Those that are
+    None are listed in `Settings.unset`. Until the choice is made they have the values of a plain
+    ELM: a random layer, no tilings and squared loss.
     """
     unset = tuple(name for name in ("hidden", "tilings", "loss") if parameters[name] is None)
     given = {name: value for name, value in parameters.items() if name not in unset}
@@ -87,7 +89,7 @@ def column_or_values(X: Any, argument: Any) -> Any:
 
 
 def exposures_in(X: Any, model: Model) -> Any:
-    """Return the model's column of exposures from X, or ``None`` if either has none."""
+    """Return X's column of exposures, or ``None`` if the model names none or X lacks it."""
     column = _column(X, model.exposure)
     if model.exposure and column is None:
         warnings.warn(
@@ -98,7 +100,10 @@ def exposures_in(X: Any, model: Model) -> Any:
 
 
 def weights_in(X: Any, model: Model) -> Any:
-    """Return the model's column of weights from X, or ``None`` if either has none."""
+    """Return X's column of weights, or ``None`` if the model names none or X lacks it.
+
+    A model that was trained on files remembers that column's name in its ``reading``.
+    """
     return _column(X, model.reading.get("weight"))
 
 
@@ -121,7 +126,8 @@ def offsets_in(X: Any, offset: Any, model: Model) -> Any:
 
 def without_column(X: Any, name: str | None) -> Any:
     """Return a table of any kind without the named column, or as it is if no name is given."""
-    if name is None or is_path(X):  # A reader of files leaves out the columns that have a role.
+    # The reader of a file itself leaves the offset's column out of the inputs.
+    if name is None or is_path(X):
         return X
     if hasattr(X, "drop_vars"):  # xarray
         return X.drop_vars(name)

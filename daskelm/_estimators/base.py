@@ -1,10 +1,16 @@
 """What the regressor and the classifier share: fitting, updating, merging and saving.
 
 A *plain ELM* is a hidden layer with a linear *read-out*. With squared loss it keeps a *summary* of
-its rows, the sufficient statistics HᵀH and Hᵀy, from which it can be updated and merged exactly.
-*Best model* is the name of the default. To a layer it adds sparse terms such as *tiles*, the cells
-of grids over a few columns, each with a weight. It can be updated, but as a rule not merged. A
-*frozen* layer was fitted elsewhere, and is used as it is.
+its rows, from which it can be updated and merged exactly. That is the sufficient statistics HᵀH and
+Hᵀy, where H is the layer's output. A *frozen* layer was fitted elsewhere, and is used as it is.
+
+*Best model* is the name of the default. Its layer is *adaptive*, which means fitted to the targets.
+It adds sparse terms such as *tiles*, the cells of grids (*tilings*) over a few columns, each with a
+weight. It can be updated, but as a rule not merged.
+
+A row's *score* is the model's output before any link function. An *exposure* is the time or size
+over which a count arose, for a model of rates. `FittedELM` provides ``_fitted``, the `Model` or
+``None``, and ``_model``, which raises an error before a fit.
 """
 
 import os
@@ -267,7 +273,10 @@ class ELM(FittedELM):
         eval_rows: Rows | None = None,
         **metadata: Any,
     ) -> Self:
-        """Fit a new model. ``metadata`` are the groups, time and offset, as `fit` takes them."""
+        """Fit a new model, and validate it on ``eval_rows`` if there are any.
+
+        ``metadata`` are the groups, time and offset, as `fit` takes them.
+        """
         layer, form = hidden_layer_of(self.hidden)
         frozen = layer._features if form == "frozen" else None
         # A column that is named as the offset is taken from X, and then is no input.
@@ -283,7 +292,8 @@ class ELM(FittedELM):
             frozen.columns.check(rows, type(self).__name__)
         with status_line():
             model = fit_or_update(replace(rows, eval_set=eval_rows), settings, frozen)
-        if is_path(X) and sample_weight:  # The model remembers a file's column of weights.
+        if is_path(X) and sample_weight:
+            # A model's ``reading`` says how to read more files, here which column has the weights.
             model = replace(model, reading={"weight": sample_weight})
         return self._set_fitted(model, HiddenLayer(**vars(settings.layer)), settings)
 
@@ -315,7 +325,7 @@ class ELM(FittedELM):
     def _set_fitted(self, model: Model, layer: HiddenLayer, settings: Settings) -> Self:
         """Set the fitted attributes from a model that was made with these settings.
 
-        ``layer`` supplies only the parameters of `hidden_`, whose weights are the model's.
+        ``layer`` supplies only the parameters of `hidden_`. Its fitted state is ``model.features``.
         """
         self._fitted = model
         self._took_defaults = self.hidden is None and settings.layer.weights == "adaptive"
@@ -357,13 +367,13 @@ class ELM(FittedELM):
         return self
 
     def __getattr__(self, name: str) -> Any:
-        """Say why ``partial_fit`` is absent, which scikit-learn's way of hiding it does not."""
+        """Say why ``partial_fit`` is absent, which scikit-learn's ``available_if`` does not."""
         if name == "partial_fit":
             try:
                 self._can_update()
             except UserError as error:
                 raise UnavailableError(error.problem, error.remedy) from None
-        # This raises the first error again, which for `_model` says that there has been no fit.
+        # Repeating the failed look-up raises its own error. For `_model`, that is NotFittedError.
         return super().__getattribute__(name)
 
     def __sklearn_tags__(self) -> Tags:

@@ -1,4 +1,9 @@
-"""The classifier. It adds class labels and probabilities to what it shares with the regressor."""
+"""The classifier. It adds class labels and probabilities to what it shares with the regressor.
+
+A row's *scores* are the model's outputs before a class is chosen, and an *offset* is a number that
+the user wants added to them. Input is *lazy* if it is a Dask collection or a zarr array, and the
+results for it are then Dask arrays. ``time`` is an argument of `fit`, which `ELM` defines.
+"""
 
 from dataclasses import replace
 from typing import Any, Self

@@ -3,8 +3,9 @@
 `Rows` is a lazy sequence of blocks of rows. An xarray ``Dataset`` gives a column for each variable,
 and a row for each point of its *grid*, which is the product of its dimensions. *Metadata* are the
 other values that a row may have: its group for cross-validation, time, offset, or another model's
-prediction. An *offset* is a number to add to the model's output, before any link function.
-*Records* are rows that come as dicts.
+prediction, which is called the *incumbent*. An *offset* is a number to add to the model's output,
+before any link function. *Records* are rows that come as dicts. A *notation* is the way in which
+numbers and dates are written as text, such as the decimal mark.
 """
 
 import os
@@ -85,7 +86,7 @@ def rows_of(
 
 
 def is_path(X: Any) -> bool:
-    """Return whether X names files, as the commands' DATA does."""
+    """Return whether X names files, as the command line's argument DATA does."""
     return isinstance(X, str | os.PathLike)
 
 
@@ -98,9 +99,10 @@ def _file_rows(
     categorical: tuple[str, ...],
     model: Model | None,
 ) -> Rows:
-    """Return the files' rows that have a target, or all if there is no ``y``. They are not lazy.
+    """Return the files' rows that have a target, or all if there is no ``y``.
 
-    ``y`` and the values of ``others``, such as the weights, are the names of columns.
+    ``y`` and the values of ``others``, such as the weights, are the names of columns. The rows are
+    marked as not ``lazy``, so that results for them are NumPy arrays and not Dask arrays.
     """
     # The readers are slow to import, and data in memory needs none of them.
     from daskelm._io.files.data_spec import DataSpec, known_columns, labelled_rows
@@ -131,7 +133,8 @@ def _file_rows(
         rows = replace(rows, target_names=names, origin=origin_of(data.source, rows))
     else:
         rows = dataset.rows(selection)
-    # A CSV file is parsed into a temporary folder, which must last as long as any of these tasks.
+    # A CSV file is parsed into a temporary folder, which must last as long as any copy of the rows.
+    # The copies share the function ``identity``, so the folder goes when that is collected.
     weakref.finalize(rows.identity, stack.close)
     return replace(rows, lazy=False)
 
@@ -140,11 +143,11 @@ def _read_amounts(block: Block, encoder: Numeric) -> Block:
     """Parse weights and offsets that are text, with the decimal mark of the model's inputs."""
     amounts: dict[str, Any] = {}
     for role in "sample_weight", "offset":
-        cells = getattr(block, role)
-        if cells is not None and cells.dtype.kind in "OU":
+        given = getattr(block, role)
+        if given is not None and given.dtype.kind in "OU":
             # Text that is no number stays as it is, and a later check reports it.
             with suppress(CellError):
-                amounts[role] = encoder.read(pd.Series(np.ravel(cells)))
+                amounts[role] = encoder.read(pd.Series(np.ravel(given)))
     return replace(block, **amounts)
 
 
@@ -191,7 +194,8 @@ def _dataset_rows(inputs: list[Any], y: Any, others: dict[str, Any]) -> Rows:
         if not is_a(values, "xarray", "DataArray"):
             raise UserError(f"X is a Dataset, so {name} must be a DataArray on its grid.")
     for target in targets:
-        require_all_dims(target, inputs + targets)  # Repeating it along one would copy rows.
+        # A target that lacked a dimension would be repeated along it, and count many times.
+        require_all_dims(target, inputs + targets)
 
     names = [str(variable.name) for variable in inputs]
     rows = grid_rows(

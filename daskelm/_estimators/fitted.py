@@ -5,6 +5,10 @@ before any link function or choice of a class. An *offset* is a number of the us
 An *exposure* is the time or size over which a count arose, by which a model of rates multiplies its
 predictions. Input is *lazy* if it is a Dask collection or a zarr array, and the results for it are
 then Dask arrays.
+
+The private methods turn the user's data into `Rows`, a data set that is read in blocks.
+``rows.apply`` adds a function that each block passes through, and ``rows.map`` computes a result
+for each row. `on_grid` makes a ``DataArray`` of that result if the rows came from xarray.
 """
 
 import warnings
@@ -274,12 +278,15 @@ class FittedELM(BaseEstimator):
         return replace(model, support=replace(model.support, target_ranges=None))
 
     def _predict(self, X: Any, kind: str, offset: Any) -> Any:
-        """Return the rows' "labels" (or a regressor's predictions), "scores" or "probabilities"."""
+        """Return the rows' results of this ``kind``: "labels", "scores" or "probabilities".
+
+        For a regressor, "labels" means its predictions.
+        """
         model = self._model
         output = inference.Output.of(model, kind)
         if model.exposure is None and not model.has_offset and offset is None:
             # A few rows in memory are read directly, which is much quicker than making blocks.
-            numbers = model.few_rows(X)
+            numbers = model.few_rows(X)  # This is None for any other X.
             if numbers is not None:
                 model.drift_check()(numbers)
                 return output(model.predictor(numbers))
@@ -291,13 +298,16 @@ class FittedELM(BaseEstimator):
         return on_grid(rows, values, _ARRAY_NAMES[kind], self._output_axis())
 
     def _rows_with_targets(self, X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Rows:
-        """Return `rows_of` the data, which must include targets of a shape that suits the loss."""
+        """Return the data as rows, and refuse targets that are absent or of an unsuitable shape.
+
+        ``options`` are passed on to `rows_of`.
+        """
         if y is None:
             raise UserError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         classify = is_classifier(self)
-        # In a file, a series' name is no quantity even if it is a number.
+        # A file's columns that name a forecast's series are categories, even if they hold numbers.
         series = () if self.series is None else tuple(map(str, np.ravel(self.series)))
         rows = rows_of(X, y, sample_weight, classify=classify, categorical=series, **options)
         if rows.target_shape == (1,):
@@ -320,7 +330,8 @@ class FittedELM(BaseEstimator):
 
         Without a ``sample_weight``, the model's column of weights or of exposures serves if X has
         it. With exposures y holds counts, which become rates, and otherwise it holds rates already.
-        ``metadata`` are the rows' groups, times or incumbent predictions, or their columns' names.
+        ``metadata`` are the rows' ``groups``, ``time`` or ``incumbent``, which is another model's
+        predictions to compare with. Each may be given by the name of its column.
         """
         model = self._model
         exposures = None

@@ -1,7 +1,7 @@
 """The hidden layer of an Extreme Learning Machine, as a scikit-learn transformer.
 
-Its output is called H, as in the papers. The fitted state is a `Features`: how the columns are read
-and standardised, and the neurons' weights.
+Its output is called H. The fitted state is a `Features`: how the columns are read and standardised,
+and the neurons' weights. Input is *lazy* if it is a Dask collection or a zarr array.
 """
 
 from typing import Any, Self
@@ -117,10 +117,11 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         elif y is None:
             raise UserError("weights='adaptive' requires y to be passed, but the target y is None.")
         elif not _is_numeric(y):
-            labelling = Labelling()
+            labelling = Labelling()  # This marks the targets as class labels.
         rows = rows_of(X, y)
         width = options.n_neurons
         size = ProblemSize(rows.n_rows, rows.n_columns, width, dense_width=width, n_outputs=0)
+        # The weights are built in this process, so no memory is asked for the Dask tasks.
         require_memory(0, size.weight_bytes, f"A layer of {width:,} neurons", "Use fewer.")
         return self._set_fitted(fit_layer(rows, options, labelling))
 
@@ -143,7 +144,8 @@ class HiddenLayer(TransformerMixin, BaseEstimator):
         layer = features.layer
         rows = rows_of(X, columns=features.columns)
         rows = features.read(features.columns.check(rows, type(self).__name__))
-        is_sparse_input = sp.issparse(getattr(X, "_meta", X))  # A Dask array has a sample block.
+        is_sparse_input = sp.issparse(getattr(X, "_meta", X))  # In Dask, _meta is an empty chunk.
+        # Only a ``linear`` layer, whose H includes the inputs, can have sparse columns.
         is_sparse = layer.linear and layer.inputs.keeps_sparse and is_sparse_input
         empty_H = np.empty((0, layer.width), layer.dtype)
         like = sp.csr_array(empty_H) if is_sparse else empty_H

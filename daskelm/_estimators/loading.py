@@ -30,9 +30,12 @@ def load(path: str | os.PathLike[str]) -> ELMRegressor | ELMClassifier:
     ValueError
         If the file is damaged, is no model, or has a newer format.
     """
+    # The settings hold the estimator's parameters: the hidden layer's in ``layer``, the linear
+    # output layer's in ``readout``, and the others as fields of their own.
     model, settings = read_model(locate(path))
     layer = HiddenLayer(**vars(settings.layer))
-    # The file records the form in which the parameter `hidden` was given.
+    # The file records the form in which the parameter `hidden` was given. A frozen layer was fitted
+    # beforehand, and ``model.features`` is its fitted state.
     hidden = {
         "count": layer.n_neurons,
         "auto": "auto",

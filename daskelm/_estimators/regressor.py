@@ -1,4 +1,9 @@
-"""The regressor. It adds intervals and quantiles to what it shares with the classifier."""
+"""The regressor. It adds intervals and quantiles to what it shares with the classifier.
+
+A row's *score* is the model's output before any link function, and an *offset* is a number that the
+user wants added to it. Input is *lazy* if it is a Dask collection or a zarr array, and the results
+for it are then Dask arrays. ``time`` is an argument of `fit`, which `ELM` defines.
+"""
 
 from typing import Any, Self
 
@@ -298,7 +303,11 @@ class ELMRegressor(RegressorMixin, ELM):
         )
 
     def _predict_bounds(self, X: Any, offset: Any, bounds: inference.Interval) -> Any:
-        """Return the rows' quantiles, or the ends of their intervals, along a last axis."""
+        """Return the rows' quantiles, or the ends of their intervals, along a last axis.
+
+        ``bounds.levels`` has the quantiles' levels, and is empty for an interval. A model of rates
+        multiplies by X's exposures, the times or sizes over which the counts arise.
+        """
         model = self._model
         rows = self._rows_to_predict(X, offset, exposures_in(X, model))
         name = "quantiles" if bounds.levels else "interval"
@@ -306,7 +315,7 @@ class ELMRegressor(RegressorMixin, ELM):
             name,
             inference.predict,
             model.predictor,
-            inference.Output.of(model, "labels"),
+            inference.Output.of(model, "labels"),  # For a regressor, these are its predictions.
             model.drift_check(),
             bounds,
             like=np.empty((0, *model.target_shape, len(bounds.names))),
