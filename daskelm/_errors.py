@@ -47,7 +47,7 @@ class UserError(ValueError):
         return self._message(self.remedy.python, lambda name, value: f"{name}={value}".rstrip("="))
 
     def for_command(self, flag: Callable[[str, str], str]) -> str:
-        """Return the message, with ``flag(name, value)`` in place of each parameter."""
+        """Return the command line's message, with ``flag(name, value)`` for each parameter."""
         return self._message(self.remedy.command, flag)
 
     def _message(self, remedy: str, spell: Callable[[str, str], str]) -> str:

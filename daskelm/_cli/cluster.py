@@ -25,8 +25,8 @@ from daskelm._cli.failures import print_status
 from daskelm._errors import UserError
 from daskelm._version import __version__
 
-# These repeat settings of deploy/dask.yaml. Nobody sees the dashboard of local workers, and
-# monitoring them would take time from their cores.
+# These repeat settings of deploy/dask.yaml, the configuration for real clusters. Monitoring is cut
+# down, since nobody sees the dashboard of local workers and it would take time from their cores.
 _LOCAL_CLUSTER_CONFIG = {
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.admin.tick.interval": "500ms",
@@ -36,7 +36,8 @@ _LOCAL_CLUSTER_CONFIG = {
     "distributed.scheduler.worker-saturation": 1.0,
     "distributed.worker.profile.enabled": False,
 }
-# By default a worker returns every freed buffer to the system, only to fault it in again.
+# By default a worker's malloc returns every freed buffer to the system, and pays page faults to get
+# the memory back. With these thresholds it keeps such buffers.
 _MALLOC_ENVIRONMENT = {"MALLOC_TRIM_THRESHOLD_": 2**27, "MALLOC_MMAP_THRESHOLD_": 2**25}
 _WORKER_ENVIRONMENT_KEY = "distributed.nanny.pre-spawn-environ"
 _MIN_CONNECT_SECONDS = 3  # A running scheduler gets this long to answer, however short --wait is.
@@ -122,7 +123,10 @@ class _Waiting:
         self._announce_once = cache(print_status)
 
     def pause(self, awaited: str, failure: str) -> None:
-        """Pause before another attempt, or raise the ``failure`` if the time is up."""
+        """Pause before another attempt, or raise the message ``failure`` if the time is up.
+
+        ``awaited`` names what the command waits for, in a line that is printed only once.
+        """
         if time.monotonic() > self._deadline:
             raise UserError(failure)
         self._announce_once(f"Waiting up to {self.seconds:g} seconds for {awaited}")
@@ -158,8 +162,8 @@ def _connect(address: str | None, file: Path | None, waiting: _Waiting) -> Any:
     configured = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
     timeout = min(configured, max(waiting.seconds, _MIN_CONNECT_SECONDS))
     while True:
-        # Dask would wait for the file for ever. Each attempt reads it anew, since it may still be
-        # that of an earlier scheduler.
+        # Dask would wait for the file for ever. Each attempt reads the file anew, since an earlier
+        # scheduler may have left it.
         while file and not _is_fully_written(file):
             failure = f"No scheduler wrote {file} within {waiting.seconds:g} seconds (--wait)."
             waiting.pause("the scheduler", failure)

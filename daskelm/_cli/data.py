@@ -3,8 +3,12 @@
 A `DataSpec` is what the user said about the data: where it is, and which columns have which role.
 An *offset* column is added to the model's score. An *exposure* column is the time or size over
 which a count arose; the model sees the count as a rate, and the exposure as the row's weight. The
-*notation* is a file's decimal mark and date format. A model remembers those and its column of
-weights in its ``reading``.
+*notation* is a file's decimal mark and date format. A model remembers its notation and its column
+of weights in the dictionary ``reading``.
+
+Opening a `DataSpec` gives a `Dataset`, which reads the files, and a `Selection`, which names the
+columns in each role. A `TargetType` says how targets are read: as a "quantity", or as class labels
+of some type. A *score* is the model's output before any link function.
 """
 
 from collections.abc import Iterator
@@ -32,7 +36,10 @@ from daskelm._model.model import Model
 
 
 def convert(output: str, task: str | None, **options: Any) -> None:
-    """Copy the data to a zarr store. ``task`` says whether a target holds classes."""
+    """Copy the data to a zarr store, with its target if it has one.
+
+    ``task`` is "regression" or "classification", or ``None`` to judge by the target's values.
+    """
     data = data_spec(options)
     store = locate(output)
     check_output(store, data.source.protected_paths, "data")
@@ -77,7 +84,7 @@ def read_to_predict(model_file: str) -> Model:
 
 
 def with_model_columns(data: DataSpec, model: Model) -> DataSpec:
-    """Return the data with the model's exposure, offset and notation, unless it has others."""
+    """Return the data with the model's exposure, offset and notation, unless it names its own."""
     if data.exposure and model.classes:
         raise OptionError("`exposure_column` is for regression only.")
     data = replace(

@@ -2,7 +2,7 @@
 
 The first two are plain Extreme Learning Machines (ELMs), which have one random hidden layer: one on
 real data, and one whose matrix H of hidden activations would take gigabytes. The third is the
-default model, on a raw table with dates, text and missing values.
+default, called the *best model*, on a raw table with dates, text and missing values.
 """
 
 from calendar import SATURDAY
@@ -106,7 +106,10 @@ def _make_sales(n_rows: int) -> pd.DataFrame:
 
 
 def _train_and_score(train: str, test: str, n_neurons: int | None = None) -> None:
-    """Train and save a model, and print its summary and, once it is read back, its test scores."""
+    """Train and save a model, read it back, and print its summary and its test metrics.
+
+    ``train`` and ``test`` are the paths of the data. ``n_neurons`` asks for a plain ELM.
+    """
     model_file = f"{train}.elm"
     with scheduler_with_progress():
         job = TrainJob({"locations": (train,), "output": model_file, "n_neurons": n_neurons})

@@ -1,6 +1,8 @@
 """What a command prints: its result on standard output, and its progress on standard error.
 
-Progress is a bar on a terminal, and otherwise a line now and then.
+Progress is a bar on a terminal, and otherwise a line now and then. It is counted in *passes*, each
+of which reads all the rows once, block by block. Within `shown_by`, a function is called with
+the progress as each pass starts, and at regular intervals.
 """
 
 import json
@@ -24,7 +26,10 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 def print_facts(facts: Facts, lines_of: Callable[[Facts], Lines], as_json: bool) -> None:
-    """Print a dictionary of results, such as a model's summary, as JSON or as lines of text."""
+    """Print a dictionary of results, such as a model's summary, as JSON or as lines of text.
+
+    ``lines_of`` words the results as pairs of a label and a text.
+    """
     text = json.dumps(facts, default=str, allow_nan=False) if as_json else as_text(lines_of(facts))
     click.echo(text)
 
@@ -55,7 +60,7 @@ class _MessageHandler(logging.Handler):
 
 
 def _progress_lines() -> AbstractContextManager[None]:
-    """Print a line as each of the first passes starts, and whenever there has long been none."""
+    """Print a line as each of the first passes starts, and whenever the last line was long ago."""
     last_number, last_time = 0, 0.0
 
     def show(progress: PassProgress) -> None:

@@ -3,6 +3,10 @@
 A *pass* reads all rows once, in *blocks*. The fit's plan states its work as a `Cost`, and this
 module turns that into seconds by timing two small operations on this machine. H is the matrix of
 the hidden layer's outputs, with a row for each row of the data.
+
+The *scan* is a fit's first pass, which finds the columns' statistics and the classes. A model is a
+sum of *terms*: the hidden layer's linear read-out, and perhaps sparse tables of weights. The
+*client* is this process, as opposed to Dask's workers. `Facts` is a dictionary of results to print.
 """
 
 import timeit
@@ -23,20 +27,21 @@ from daskelm._terms.cost import Cost
 from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.readout.solver import ProblemSize
 
-_MAX_SCANNED_BLOCKS = 16  # These show most classes and levels, and take a second or two.
+_MAX_SCANNED_BLOCKS = 16  # These show most classes and category levels, in a second or two.
 _PROCESS_BYTES = 320 * 2**20  # Python, the libraries and their allocators' slack take this much.
 # These measured times are in units of the time to compute one entry of H.
 _LOOK_UP_TIME = 0.4  # to read or write one weight of a sparse term
 _INPUT_TIME = 3  # to read and standardise one input value
 _DECOMPOSITION_PRODUCTS = 10  # Decomposing an n-by-n matrix takes about 10 * n**3 multiply-adds.
 _FULL_SAMPLE_ROWS = 100_000  # With fewer rows, the samples on which a fit tunes are smaller too.
-_TIMED_SHAPE = 2048, 512  # This is about the size of the pieces of H that a fit works on.
+_TIMED_SHAPE = 2048, 512  # This is about the size of the batches of H that a fit works on.
 
 
 def estimate(rows: Rows, settings: Settings, seed: int, frozen: Features | None) -> Facts:
-    """Return what a fit would take, from the plan that a scan of the first few blocks gives.
+    """Return what a fit would take, from the plan that a scan of a few blocks gives.
 
-    ``frozen`` is a hidden layer from another fit, which this one would use as it is.
+    ``frozen`` is a hidden layer from another fit, which this one would use as it is. The result's
+    "skipped" has the terms that the fit would not try, each with the reason.
     """
     journal = Journal()  # It counts the passes that the scan makes.
     with recorded_in(journal):
@@ -79,11 +84,17 @@ def _resources(rows: Rows, cost: Cost, size: ProblemSize, dtype: str) -> Facts:
 
 
 def _seconds(cost: Cost, size: ProblemSize, dtype: str, n_blocks: int) -> float:
-    """Return the time for the passes, which threads share, plus that of the client's work alone."""
+    """Return the time for the passes, which threads share, plus that of the client's work alone.
+
+    The cost's ``coded_passes`` read a compact copy of the rows, and make no H. Its ``products`` are
+    further multiply-adds per row, and its ``look_ups`` are the sparse weights used per row. Its
+    ``sample_work`` is the tuning on samples, in units of the time for one entry of H.
+    """
     product_time, entry_time = _unit_times(dtype)
-    width = size.dense_width
+    width = size.dense_width  # These are H's columns, less any sparse inputs that pass into it.
     n_rows = size.n_rows or 0
-    # These are the seconds for one row. With very many inputs, they or the weights are sparse.
+    # These are the seconds for one row. With very many inputs, either the inputs or the neurons'
+    # weights are sparse, so the time to project stops growing.
     reading = _INPUT_TIME * entry_time * size.n_inputs
     projecting = 2 * min(size.n_inputs, MAX_DENSIFIED_COLUMNS) * width * product_time
     making_H = reading + projecting + width * entry_time

@@ -17,7 +17,7 @@ import click
 
 from daskelm._errors import UserError, printable
 
-# Error messages name the estimators' parameters. These have flags with other names.
+# Error messages name the estimators' parameters. These are the ones whose flags have other names.
 _FLAGS_BY_PARAMETER = {
     "n_neurons": "neurons",
     "groups": "group-column",
@@ -104,7 +104,7 @@ def _one_line(message: str) -> str:
 
 
 def _as_flag(parameter: str, value: str) -> str:
-    """Return a parameter and its value, such as ``solver='apg'``, in the form ``--solver apg``."""
+    """Return a parameter and its value as a flag: ``solver='apg'`` gives ``--solver apg``."""
     flag = _FLAGS_BY_PARAMETER.get(parameter, parameter.replace("_", "-"))
     unquoted = value.strip("'")
     return f"--{flag} {unquoted}".strip()

@@ -2,7 +2,12 @@
 
 Only declarations belong here. The module that does a command's work is imported when that command
 runs, because ``--help`` must be quick and every ``dask`` command loads this one as a plug-in. A
-command's docstring is its help text.
+command's docstring is its help text. A command need not pass on its ``cluster_options``, since the
+code that starts a cluster reads them from click's context.
+
+A *plain ELM* is one hidden layer with a linear output layer. The *best model* is the default: it
+fits its layer to the target, and adds *tiles*, the cells of grids over a few inputs. A *score* is
+the model's output before any link function. The *kernels* are the loops that Numba compiles.
 """
 
 from typing import Any

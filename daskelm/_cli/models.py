@@ -1,4 +1,8 @@
-"""The commands that evaluate, report on, describe, merge and export saved models."""
+"""The commands that evaluate, report on, describe, merge and export saved models.
+
+The arguments are a command's options, as click has parsed them. Among the further ``options``,
+"locations" has the paths of the data, and the rest mostly say how to read it.
+"""
 
 import posixpath
 import warnings
@@ -29,7 +33,11 @@ from daskelm._model.metrics import score
 def evaluate(
     model_file: str, quantiles: Any, threshold: float | None, as_json: bool, **options: Any
 ) -> None:
-    """Print the model's metrics on the data, and warn of columns that are unlike the training."""
+    """Print the model's metrics on the data, and warn of columns that have changed since training.
+
+    ``quantiles`` are the levels of any predicted quantiles to judge. ``threshold`` is the
+    probability from which the second of two classes is predicted, for precision and recall.
+    """
     model = read_to_predict(model_file)
     check_threshold(threshold, model)
     bounds = None if quantiles is None else Interval.for_quantiles(model, quantiles)
@@ -48,6 +56,7 @@ def report(model_file: str, output: str, **options: Any) -> None:
     from daskelm._io.report.page import write_page
 
     data = data_spec(options) if options["locations"] else None
+    # These name a column of rival predictions, the series to draw, and conditions on the rows.
     for name in "against", "series", "where":
         if options[name] and not data:
             raise OptionError(f"`{name}` needs `data`.")
@@ -68,7 +77,10 @@ def info(model_file: str, as_json: bool) -> None:
 
 
 def merge(model_files: tuple[str, ...], output: str, as_json: bool) -> None:
-    """Write and describe the model of all the models' rows, which has the first one's settings."""
+    """Merge models of different rows, and write and describe the result.
+
+    The result has the first model's settings.
+    """
     location = locate(output)
     paths = list(map(locate, model_files))
     check_output(location, paths)
@@ -76,6 +88,7 @@ def merge(model_files: tuple[str, ...], output: str, as_json: bool) -> None:
         raise UserError("A model is named twice, which would count its rows twice.")
     models, all_settings = zip(*map(read_model, paths), strict=True)
     for first, second in combinations(models, 2):
+        # An origin is the data of one fit or update, with a digest of each of its files.
         for origin in second.provenance.origins:
             if len(origin.digests) and first.provenance.has_seen(origin.digests).all():
                 warnings.warn(

@@ -1,8 +1,9 @@
 """The options that several commands share, the parsing of values, and the YAML job file.
 
 An option's value goes by the name of the field that it sets, in `DataSpec`, `Settings` or their
-parts. So ``--weight-column`` gives ``weight``, and DATA gives ``locations``. ``--help`` imports
-this module, so it must import nothing slow.
+parts. So ``--weight-column`` gives ``weight``, and DATA gives ``locations``. A *job file*, which
+``--config`` names, holds values for the options of ``train``. ``--help`` imports this module, so it
+must import nothing slow.
 """
 
 import re
@@ -88,7 +89,7 @@ def numbers(text: str) -> str | float | list[float]:
 
 
 def count_or_text(text: str) -> int | str:
-    """Return a whole number as such, and any other text as it is, for its user to check."""
+    """Return a whole number as an int, and any other text as it is, for later code to check."""
     return int(text) if text.strip().isdecimal() else text
 
 
@@ -102,14 +103,20 @@ def _one_or_list(values: list) -> Any:
 
 
 def _names(text: str) -> tuple[str, ...]:
-    """Return the text as one entry, since only the data can tell if it lists several names."""
+    """Return the text as a tuple of one entry, or of none if it is empty.
+
+    A column's name may hold a comma, so the text is split only once the data's columns are known.
+    """
     return (text,) if text else ()
 
 
 def directions(
     _context: click.Context, _option: click.Parameter, texts: tuple[str, ...]
 ) -> dict[str, int] | None:
-    """Return 1 or -1 for each column in texts such as "age=+,income=-", or ``None`` for none."""
+    """Return the monotonic constraints in texts such as "age=+,income=-", or ``None`` for none.
+
+    Each column gets 1 if predictions may only rise with it, and -1 if they may only fall.
+    """
     by_column: dict[str, int] = {}
     for text in texts:
         # A column's name may hold a comma, so only a comma after a sign ends an entry.

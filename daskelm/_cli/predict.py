@@ -2,7 +2,8 @@
 
 An *output* is one named result for each row, such as "prediction", "lower" or "q0.9". A *score* is
 the model's output before any link function, and a *contribution* is one column's share of it. An
-*exposure* is the time or size by which a model of rates multiplies them to predict counts.
+*exposure* is the time or size over which a count arises. A model of rates multiplies its rates by
+it. An *offset* is a number that the user wants added to a row's score. A *store* is a zarr output.
 """
 
 import os
@@ -57,7 +58,8 @@ class _BlockOutputs:
     bounds
         The interval and the quantiles, each of which gives several outputs.
     contribution_names
-        A name for each column's contribution and one for the base score, or none if not wanted.
+        A name for each column's contribution, and "base" for the score of a typical row, to which
+        the contributions are added. The list is empty if none are wanted.
     has_exposure
         Whether the block's weights are exposures.
     """
@@ -135,14 +137,17 @@ def predict(
 
 
 def _write_predictions(file: PredictionFile, data: DataSpec, outputs: _BlockOutputs) -> Drift:
-    """Write the outputs in one pass, and return the counts of rows that are unlike the training."""
+    """Write the outputs in one pass, and return the counts of rows unlike the training rows.
+
+    The data's ``keep`` names columns, or a grid's variables, to copy beside the outputs.
+    """
     model = outputs.model
     known = known_columns(model.columns, model.target_names)
     with data.open(known, target=False) as (dataset, selection):
         kept_variables = None
         if isinstance(dataset, GridTable):
             # The rows are the points of an xarray grid. A table needs their coordinates as
-            # columns, whereas a store keeps the grid, and kept variables on their dimensions.
+            # columns. A store has the grid's dimensions, and gets each copied variable whole.
             keep = tuple(dict.fromkeys(dataset.dims(selection) + selection.keep))
             if file.is_store:
                 file.check_kept(keep)
@@ -172,7 +177,10 @@ def forecast(
     contributions: bool,
     **options: Any,
 ) -> None:
-    """Write what the estimators' ``forecast`` returns. Any data are the planned rows."""
+    """Write what the estimators' ``forecast`` returns.
+
+    The data, if ``--future`` names any, are the rows to forecast, with inputs that are known ahead.
+    """
     data = data_spec(options) if options["locations"] else None
     if options["where"] and not data:
         raise OptionError("`where` needs `future`.")
@@ -185,11 +193,12 @@ def forecast(
 
 
 def _read_future(data: DataSpec, model: Model) -> pd.DataFrame:
-    """Return the planned rows, which may lack the columns that are fixed within a series."""
+    """Return the rows to forecast, which may lack the columns that are fixed within a series."""
     refits.time_column_of(model)  # This refuses a model that cannot forecast.
     assert model.outlook
     data = data.in_notation(model.reading)
     known = known_columns(model.columns, model.target_names)
+    # The catalogue lists the series, and its attributes are the indices of those fixed columns.
     fixed = model.outlook.catalogue.attributes if model.outlook.catalogue else ()
     absent = set(map(model.columns.name, fixed)) - set(data.column_names())
 
@@ -208,7 +217,10 @@ def _frame_of(block: Block) -> tuple[pd.DataFrame]:
 
 
 def backtest(model_file: str, output: str, origins: int | str | None, **options: Any) -> None:
-    """Write what the estimators' ``backtest`` returns. ``origins`` is a number, or lists times."""
+    """Write what the estimators' ``backtest`` returns.
+
+    ``origins`` are the times to forecast from: their number, or a text with commas between them.
+    """
     data = data_spec(options)
     location = _table_location(output, model_file, data)
     model, settings = read_model(locate(model_file), summary=False)

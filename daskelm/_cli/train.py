@@ -1,8 +1,12 @@
 """The command that trains a model on files: a new fit, or an update of a saved model.
 
 A *plain ELM* is a hidden layer with a linear *read-out*. The *best model* adapts its layer to the
-target, and adds sparse terms such as *tiles*, which come in *tilings*. It is the default unless an
-option names a layer or needs a plain ELM. A *frozen* layer is a saved model's, used as it is.
+target, and adds sparse terms such as *tiles*, the cells of grids (*tilings*) over a few columns. It
+is the default unless an option names a layer or needs a plain ELM. A *frozen* layer is a saved
+model's, used as it is.
+
+The *task* is regression, whose target is a "quantity", or classification. An *exposure* is the time
+or size over which a count arose. `Facts` is a dictionary of results to print.
 """
 
 import time
@@ -89,6 +93,8 @@ class TrainJob:
     ----------
     given
         Those options that the user gave, by name.
+    data
+        Where the data is, and which columns have which role.
     saved
         The model that ``--update`` or ``--layer-from`` names, if either is given.
     basis
@@ -125,23 +131,26 @@ class TrainJob:
             self.basis = self.saved.features
             self.data = data.in_notation(self.saved.reading)
         else:
-            # A series' name is no quantity even if it is a number, and must keep its spelling.
+            # Columns of free text, and those that name a forecast's series, must keep their
+            # spelling even where they hold numbers.
             names = *given.get("series", ()), *given.get("text", ())
             self.data = replace(data, categorical=(*data.categorical, *names))
-        self._settings(classify=self._asked_task == "classification")  # Settings check themselves.
+        # Making the settings checks them, so that a wrong option shows before any rows are read.
+        self._settings(classify=self._asked_task == "classification")
 
     def run(self) -> Facts:
         """Train and write the model, and return its facts along with those of this run."""
         start_time = time.monotonic()
         source = self.data.source
         with self._open(self.given.get("checkpoint") or setting("checkpoint")) as (rows, settings):
-            origin = origin_of(source, rows)
+            origin = origin_of(source, rows)  # The model keeps this record of the files.
             if isinstance(self.basis, Model) and not self.given.get("force"):
                 refuse_if_seen(self.basis.provenance, source, origin.digests)
             model = fit_or_update(replace(rows, origin=origin), settings, self.basis)
         model = model.remembering(self._reading)
-        # The file lists no setting as unset. Python would load it as a parameter of None, which
-        # need not lead to the same choice as a flag that was left out.
+        # ``unset`` names the settings that were left to the fit, and the file lists none. Python
+        # would load each as a parameter of None, which need not lead to the same choice as a flag
+        # that was left out.
         write_model(self.output, model, replace(with_fitted_choices(settings, model), unset=()))
         return describe(model) | {
             "rows_dropped": (rows.n_rows or 0) - model.provenance.origins[-1].n_rows,
@@ -165,7 +174,7 @@ class TrainJob:
 
     @property
     def _reading(self) -> dict[str, str]:
-        """The options that the model must remember, so that later rows mean the same."""
+        """The options that the model must remember, so that it reads later files the same way."""
         earlier = self.saved.reading if self.saved else {}
         reading = {
             "weight": self.data.weight,
@@ -270,7 +279,7 @@ class TrainJob:
             random_state=given.get("seed", 0),
             has_offset="offset" in given,
             offset_column=given.get("offset"),
-            explained=True,
+            explained=True,  # The fit then measures the columns' effects, for the report.
             unset=tuple(unset),
             **given_fields(given, Settings),
         )
