@@ -191,6 +191,25 @@ def test_series_keep_their_own_weekdays():
     assert forecast.sort_values(["id", "when"]).when.tolist() == weekly.when[~is_past].tolist()
 
 
+def test_a_series_weekdays_are_those_of_its_recent_weeks():
+    X, series, steps = panel(6, 200)
+    is_sunday, rng = X.when.dt.day_of_week == 6, np.random.default_rng(0)
+    has_row = np.select(
+        [series == 0, series == 1, series == 2, series == 3],
+        [
+            ~is_sunday | (steps // 7 == 26),  # It opened on one Sunday.
+            ~is_sunday | (steps < 100),  # It has given Sundays up.
+            ~is_sunday | (steps > 150),  # It has taken them up.
+            rng.random(len(X)) < 0.4,  # Its gaps follow no weekday.
+        ],
+        True,
+    )
+    is_early = has_row & (steps < 190)
+    model = fitted(X[is_early], series[is_early], series="id", horizon=7)
+    model.partial_fit(X[has_row & ~is_early], series[has_row & ~is_early])
+    assert model.forecast().id.value_counts().sort_index().tolist() == [6, 6, 7, 7, 7, 7]
+
+
 def test_late_series_are_forecast_and_ended_ones_are_counted():
     X, series, steps = panel(5, 80)
     kept = steps < np.array([30, 75, 80, 80, 80])[series]
@@ -364,3 +383,11 @@ def test_small_changes_of_a_huge_level_are_forecast_as_well_as_any():
     y, is_past = rng.normal(means), steps < 100
     model = fitted(X[is_past], y[is_past], horizon=7, series="id")
     assert rmse(model.predict(X[~is_past]), means[~is_past]) < 1
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.85])
+def test_random_gaps_close_no_weekday(share):
+    X, series, _ = panel(60, 100)
+    has_row = np.random.default_rng(0).random(len(X)) < share
+    model = fitted(X[has_row], series[has_row], tilings=0, series="id", horizon=7)
+    assert set(model.forecast().id.value_counts()) == {7}

@@ -484,5 +484,6 @@ def _catalogue(outlook: Document) -> Document:
         "last": last,
         "n_rows": np.ones(len(live)),
         "weekdays": np.full(len(live), ALL_WEEKDAYS),
+        "recent_days": np.ones(len(live), np.uint64),
         "varies": np.zeros(len(series) + len(attributes), bool),
     }

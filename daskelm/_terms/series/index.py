@@ -20,7 +20,7 @@ from daskelm._data.columns.encoders import Time
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import hash_rows
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix, dense
-from daskelm._terms.series.time_axis import MAX_STEPS_PER_ROW, TimeAxis
+from daskelm._terms.series.time_axis import MAX_STEPS_PER_ROW, SELDOM_OPEN, TimeAxis
 
 MISSING_NAME = -1e300  # stands for a missing value in a name, since NaN equals nothing
 _MAX_CANDIDATES = 8  # columns that are tried together
@@ -34,9 +34,10 @@ ALL_WEEKDAYS = 2**_DAYS_IN_A_WEEK - 1
 # A series has ended if it has had no row for this many seasons, and also for this many times the
 # mean interval between its rows.
 _SILENT_SEASONS, _SILENT_PAUSES = 2, 10
-# A series is closed on a weekday if it has had no row on that day in at least this many weeks,
-# though it has rows at this share of the steps on its other weekdays.
+# A series can be closed on a weekday if it has rows in at least this many recent weeks, and in
+# those on this share of its other weekdays.
 _MIN_WEEKS, _MIN_OPEN_SHARE = 4, 0.8
+_RECENT_WEEKS = np.iinfo(np.uint64).bits // _DAYS_IN_A_WEEK
 
 
 def names_of(X: Matrix, columns: tuple[int, ...]) -> Floats:
@@ -183,6 +184,8 @@ class Catalogue:
         The times of its first and its last row, and the number of its rows.
     weekdays
         The bitwise or of the `weekday_bits` of its rows.
+    recent_days : array of uint64
+        Bit ``k`` is set if it has a row ``k`` days before the day of its last one.
     varies : array of shape (n_naming_columns + n_attributes,)
         Whether a column has other values in other rows of some series.
     """
@@ -194,6 +197,7 @@ class Catalogue:
     last: Floats
     n_rows: Floats
     weekdays: Ints
+    recent_days: Ints
     varies: Bools
 
     @classmethod
@@ -208,6 +212,7 @@ class Catalogue:
             last=times,
             n_rows=np.ones(len(block)),
             weekdays=weekday_bits(times),
+            recent_days=np.ones(len(block), np.uint64),
             varies=np.zeros(values.shape[1], bool),
         ).merged()
 
@@ -215,7 +220,7 @@ class Catalogue:
         return len(self.values)
 
     def __add__(self, other: "Catalogue") -> "Catalogue":
-        names = "values", "first", "last", "n_rows", "weekdays"
+        names = "values", "first", "last", "n_rows", "weekdays", "recent_days"
         both = {name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in names}
         return replace(self, varies=self.varies | other.varies, **both).merged()  # type: ignore[arg-type]
 
@@ -225,14 +230,19 @@ class Catalogue:
         order = np.lexsort([np.zeros(len(self)), *self.names.T[::-1]])
         names, values = self.names[order], self.values[order]
         is_same_series = (names[1:] == names[:-1]).all(axis=1)
-        starts = np.flatnonzero(np.r_[True, ~is_same_series])
+        is_start = np.r_[True, ~is_same_series]
+        starts = np.flatnonzero(is_start)
+        last = np.maximum.reduceat(self.last[order], starts)
+        days_behind = last[is_start.cumsum() - 1] // DAY - self.last[order] // DAY
+        recent_days = self.recent_days[order] << days_behind.astype(np.uint64)
         return replace(
             self,
             values=values[starts],
             first=np.minimum.reduceat(self.first[order], starts),
-            last=np.maximum.reduceat(self.last[order], starts),
+            last=last,
             n_rows=np.add.reduceat(self.n_rows[order], starts),
             weekdays=np.bitwise_or.reduceat(self.weekdays[order], starts),
+            recent_days=np.bitwise_or.reduceat(recent_days, starts),
             varies=self.varies | (values[1:] != values[:-1])[is_same_series].any(axis=0),
         )
 
@@ -269,12 +279,17 @@ class Catalogue:
         """Return the `weekday_bits` of all days on which each series may have a row."""
         if not axis.is_dated or axis.step_length >= WEEK:
             return np.full(len(self), ALL_WEEKDAYS)
-        n_steps = axis.steps(self.last) - axis.steps(self.first) + 1
-        all_days = np.bitwise_or.reduce(self.weekdays)
-        n_open = n_steps * np.bitwise_count(self.weekdays) / np.bitwise_count(all_days)
-        is_long = self.last - self.first >= _MIN_WEEKS * WEEK
-        is_telling = is_long & (self.n_rows >= _MIN_OPEN_SHARE * n_open)
-        return np.where(is_telling, self.weekdays, ALL_WEEKDAYS)
+        days_before = np.arange(_RECENT_WEEKS * _DAYS_IN_A_WEEK, dtype=np.uint64)
+        day_bits = 1 << days_before.reshape(_RECENT_WEEKS, _DAYS_IN_A_WEEK)
+        n_weeks = np.count_nonzero(self.recent_days[:, None] & day_bits.sum(axis=1), axis=1)
+        # These count the weeks with a row on the last day's weekday, on the one before, and so on.
+        counts = np.bitwise_count(self.recent_days[:, None] & day_bits.sum(axis=0))
+        is_open = counts >= SELDOM_OPEN * n_weeks[:, None]
+        n_expected = n_weeks * is_open.sum(axis=1).clip(1)
+        is_regular = counts.sum(axis=1, where=is_open) >= _MIN_OPEN_SHARE * n_expected
+        bits = weekday_bits(self.last[:, None] - DAY * np.arange(_DAYS_IN_A_WEEK))
+        open_days = bits.sum(axis=1, where=is_open)
+        return np.where(is_regular & (n_weeks >= _MIN_WEEKS), open_days, ALL_WEEKDAYS)
 
     def without_varying(self) -> "Catalogue":
         """Return the catalogue without the attributes that vary within some series."""

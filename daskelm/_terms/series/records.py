@@ -20,7 +20,7 @@ from daskelm._terms.series.time_axis import TimeAxis
 # fmt: off
 PASS_RECORDS: tuple[Record, ...] = (
     record("catalogue", Catalogue, "series", "attributes", "values", "first", "last", "n_rows",
-           "weekdays", "varies"),
+           "weekdays", "recent_days", "varies"),
 )
 RECORDS: tuple[Record, ...] = (
     record("series", SeriesForecast, "axis", "index", "intercepts", "slopes", "lags", "periods",

@@ -37,7 +37,7 @@ _MAX_SLOTS = 2016  # a week of five minutes; a sample cannot tell which finer sl
 MIN_CYCLES = 3  # that must have been seen to tell a closed slot, or a period in the data
 # A slot is closed if it has under this share of the median slot's times. So one odd Saturday does
 # not make a step of every Saturday.
-_SELDOM_OPEN = 0.2
+SELDOM_OPEN = 0.2
 _UNITS = {"month": MONTH, "week": WEEK, "day": DAY, "hour": HOUR, "minute": _MINUTE, "second": 1}
 # Durations are spelled with pandas' symbols or with words. "m" and ISO's "P3M" are left out, since
 # they could be months or minutes.
@@ -289,7 +289,7 @@ def _without_closed_slots(axis: TimeAxis, times: Floats) -> TimeAxis:
         return axis
     counts = np.bincount(axis.steps(times) % n_slots, minlength=n_slots)
     usual = np.median(counts[counts > 0])
-    open_slots = np.flatnonzero(counts >= _SELDOM_OPEN * usual)
+    open_slots = np.flatnonzero(counts >= SELDOM_OPEN * usual)
     if usual < MIN_CYCLES or len(open_slots) == n_slots:
         return axis
     offsets = tuple(((open_slots - open_slots[0]) * step).tolist())
