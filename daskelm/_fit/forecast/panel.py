@@ -71,7 +71,8 @@ class Panel:
     @property
     def has_varying_inputs(self) -> bool:
         """Whether some input beside the time varies within a series."""
-        return self.rows.X.shape[1] > len(self.catalogue.fixed_columns) + 1
+        columns = set(range(self.rows.X.shape[1]))
+        return bool(columns - {*self.catalogue.fixed_columns, self.axis.column})
 
     @property
     def is_intermittent(self) -> bool:
