@@ -198,6 +198,8 @@ def _residuals(model: Model, validation: Validation, spreads: LevelSpreads) -> R
     With an exposure, they are of counts and not of rates. A forecast's are divided by their series'
     usual errors (``scales``) and by their growth with the distance ahead (``widening``).
     """
+    if validation.backtest:
+        validation = validation[np.flatnonzero(~validation.backtest.is_wild)]
     validation = validation[: rows_to_keep(model.n_outputs)]
     rows, means = on_count_scale(model, validation.rows, validation.scores)
     scales, widening, shifts = None, spreads(rows.X), None

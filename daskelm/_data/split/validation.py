@@ -7,7 +7,7 @@ of a time series by a model of the earlier rows.
 from dataclasses import dataclass, replace
 
 from daskelm._data.rows.block import Block
-from daskelm._math.arrays import Floats, Ints, take_rows
+from daskelm._math.arrays import Bools, Floats, Ints, take_rows
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class BacktestRows:
         The factor by which errors grow at the row's distance, which widens its prediction interval.
     bias : array of shape (n_rows, n_outputs)
         A shift of the score, which stands for the error that forecasts made at one time share.
+    is_wild : array of shape (n_rows,)
+        Whether the error is so large that it would ruin the intervals of other series.
     """
 
     origin: Floats
@@ -36,6 +38,7 @@ class BacktestRows:
     scales: Floats
     widening: Floats
     bias: Floats
+    is_wild: Bools
 
     def __getitem__(self, kept: Ints | slice) -> "BacktestRows":
         return BacktestRows(**{name: values[kept] for name, values in vars(self).items()})

@@ -73,6 +73,8 @@ def _changes(normalisation: Normalisation, panel: Panel, layer: Layer) -> Block:
     """
     order = np.lexsort([panel.rows.time, panel.series])
     pairs = np.c_[order[:-1], order[1:]][np.diff(panel.series[order]) == 0]
+    # While a shop is closed, the other inputs have no effect, but that is no break.
+    pairs = pairs[panel.rows.y.any(axis=1)[pairs].any(axis=1)]
     pairs = pairs[np.argsort(pairs[:, 1])[:TRIAL_ROWS]]  # The panel's rows are in random order.
     pairs = pairs[np.argsort(panel.rows.time[pairs[:, 1]], kind="stable")]
     earlier, later = (normalisation(panel.rows[rows]) for rows in pairs.T)

@@ -33,6 +33,7 @@ from daskelm._model.model import Model
 from daskelm._model.results.intervals import Residuals
 from daskelm._model.results.metric_sums import ClassSums, ErrorSums, Metrics
 from daskelm._terms.series.forecaster import MAX_ERROR
+from daskelm._terms.series.history import USUAL_SHARE
 from daskelm._terms.series.index import groups_of, names_of
 from daskelm._terms.series.mixture import Mixture
 from daskelm._terms.series.outlook import ErrorGrowth, groupings
@@ -66,13 +67,21 @@ def validated(
     assert outlook and outlook.errors
     rows, distances = panel.rows[runs.rows], runs.distances
     scores = model.predictor.clipped(runs.scores(mixture).copy())
-    residuals, _ = model.loss.working_residuals(with_offsets(scores, rows), rows.y)
+    residuals, curvatures = model.loss.working_residuals(with_offsets(scores, rows), rows.y)
     scales, rates, limit = np.ones(scores.shape), np.zeros(len(rows)), np.inf
-    prior_share = 0.0
+    prior_share, is_wild = 0.0, np.zeros(len(rows), bool)
     if mixture and outlook.errors.scales is not None:
         scales, rates = mixture.mixed(runs.errors), mixture.mixed(runs.rates)[:, 0]
         residuals, limit = residuals / scales, MAX_ERROR
         prior_share = _PRIOR_ERRORS / (_PRIOR_ERRORS + len(np.unique(runs.rows)))
+    elif model.loss.has_log_link:
+        # A relative error is huge where the forecast is nearly zero, as before a launch or on a
+        # closed day. So it is divided by the relative deviation of a negative binomial.
+        scales = np.sqrt(1 / curvatures + np.median(residuals**2))
+        residuals = residuals / scales
+        limit = MAX_ERROR * np.quantile(np.abs(residuals), USUAL_SHARE)
+        if not panel.is_intermittent:  # Otherwise every target above zero might look wild.
+            is_wild = (np.abs(residuals) > limit).any(axis=1)
     # If most targets are zero (intermittent), errors get neither growth nor bias. Errors that were
     # stretched or shifted would no longer give quantiles of exactly zero.
     growth = ErrorGrowth()
@@ -105,6 +114,7 @@ def validated(
         scales=scales,
         widening=widening,
         bias=bias if model.loss.has_identity_link else np.log1p(bias.clip(-0.9)),
+        is_wild=is_wild,
     )
     # The forecasts of one row from several origins err together.
     return model, Validation(rows, scores, clusters=runs.rows, backtest=backtest)
@@ -115,7 +125,7 @@ def warn_of_low_last_step(model: Model, rows: Block, scores: Floats) -> None:
 
     ``scores`` are forecasts from before those rows, with any offsets.
     """
-    if not (model.outlook and model.series_state and "wape" in model.validation):
+    if not (model.outlook and model.series_state and model.validation.get("wape") is not None):
         return
     axis = model.outlook.axis
     steps = axis.steps(rows.time)

@@ -31,12 +31,12 @@ from daskelm._fit.forecast.timing import N_CUTS
 from daskelm._fit.forecast.trends import CLEAR_GAIN
 from daskelm._fit.plan import Plan
 from daskelm._fit.terms import FittedTerms
-from daskelm._math.arrays import Floats, Ints
+from daskelm._math.arrays import Floats, Ints, sums_by_group
 from daskelm._model.model import Model
 from daskelm._model.support import support_of
 from daskelm._terms.base import total_scores
 from daskelm._terms.series.forecaster import MAX_ERROR
-from daskelm._terms.series.history import CellGrid, known_mean, naive_errors
+from daskelm._terms.series.history import NEGLIGIBLE_WEIGHT, CellGrid, known_mean, naive_errors
 from daskelm._terms.series.mixture import ADJUSTED, TARGETS, Mixture
 from daskelm._terms.series.outlook import Outlook, SeriesErrors
 from daskelm._terms.series.seasons import Holidays, find_periods
@@ -67,14 +67,17 @@ def with_forecast(
 
     The states are left out if the user did not ask for a forecast and backtests show no gain.
     """
-    timing, coupling, rows = plan.timing, normalisation.coupling, panel.rows
+    timing, rows = plan.timing, panel.rows
     assert timing
     n_steps = panel.grid.n_steps
     has_repeats = panel.n_repeats > len(panel.grid.index) * panel.axis.n_clock_change_steps(n_steps)
     if timing.needs_states and has_repeats and panel.axis.is_regular:
         warnings.warn(REPEATED_STEPS, stacklevel=2)
     model = replace(model, support=support_of(table, model.features.layer, model.loss))
-    history = panel.grid.history(rows, coupling, total_scores(model.terms, rows.X))
+    scores = total_scores(model.terms, rows.X)
+    if normalisation.coupling.kind == "log":
+        normalisation = _with_least_score(normalisation, panel, scores)
+    history = panel.grid.history(rows, normalisation.coupling, scores)
     periods = plan.settings.seasons
     if periods is None:
         periods = find_periods(history[TARGETS], panel.axis)
@@ -127,6 +130,20 @@ def with_forecast(
     if mixture:
         return model, replace(validation, out_of_sample=False, backtest=None)
     return model, fitted.validation
+
+
+def _with_least_score(normalisation: Normalisation, panel: Panel, scores: Floats) -> Normalisation:
+    """Return the normalisation under which rows that the inputs all but switch off are skipped.
+
+    If an input says that a shop was closed, its sales of zero tell nothing about its level.
+    ``scores`` are the static terms' logarithms for the panel's rows.
+    """
+    usual_effect = 1.0  # This holds if each series' level has been divided out.
+    if normalisation.levels is None:
+        sums = sums_by_group(panel.series, 0, np.exp(scores))
+        usual_effect = np.min(sums / np.bincount(panel.series)[:, None])
+    least_score = float(np.log(NEGLIGIBLE_WEIGHT * usual_effect))
+    return replace(normalisation, coupling=replace(normalisation.coupling, least_score=least_score))
 
 
 def _penalties(mixture: Mixture, runs: Runs, panel: Panel, history: Floats) -> Floats:

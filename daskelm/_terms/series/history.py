@@ -33,11 +33,11 @@ _MAX_CELLS_PER_ROW = 100
 _MIN_HORIZONS = 4  # A grid that is cut short for being nearly empty still spans this many.
 # An outlier lies further from a moving median than this factor times this quantile of its series'
 # deviations. With a lower quantile, a weekly peak would count as an outlier.
-_OUTLIER_FACTOR, _USUAL_SHARE = 3, 0.9
+_OUTLIER_FACTOR, USUAL_SHARE = 3, 0.9
 _MEDIAN_STEPS = 15
 # Smoothers count all cells alike, so one is left out if its rows have under this share of the
 # series' median weight.
-_NEGLIGIBLE_WEIGHT = 0.05
+NEGLIGIBLE_WEIGHT = 0.05
 
 Score = Callable[[Matrix], Floats]
 Piece = tuple[Ints, Floats]  # The sorted indices of some cells, and for each its sums.
@@ -108,6 +108,8 @@ class CellGrid:
         """
         cells = self.index(rows.X) * self.n_steps + self.columns(rows.time)
         cells, places = np.unique(cells, return_inverse=True)
+        if coupling.least_score is not None:
+            scores = np.where(scores < coupling.least_score, np.nan, scores)
         values = np.column_stack([np.ones(len(rows)), *coupling.observed(rows, scores)])
         values = np.c_[rows.weights > 0, rows.weights[:, None] * values]
         return cells, sums_by_group(places, len(cells), values)
@@ -120,7 +122,7 @@ class CellGrid:
         middles = np.count_nonzero(n_rows, axis=1, keepdims=True) // 2
         median_weights = np.take_along_axis(np.sort(row_weights), middles, axis=1)
         # Class weights differ from step to step too, but say nothing of how much a step tells.
-        least_share = 0 if coupling.kind == "logit" else _NEGLIGIBLE_WEIGHT
+        least_share = 0 if coupling.kind == "logit" else NEGLIGIBLE_WEIGHT
         is_known = row_weights > least_share * median_weights
         means = sums[:, 2:] / np.where(is_known, weights, np.nan).reshape(-1, 1)
         means = means.reshape(-1, self.n_steps, 2, self.n_outputs).transpose(2, 0, 3, 1)
@@ -157,7 +159,7 @@ def _without_outliers(values: Floats) -> Floats:
     """Return the matrix without values that lie far from a moving median, as by Hampel's filter."""
     by_step = pd.DataFrame(values.T)
     deviations = (by_step - by_step.rolling(_MEDIAN_STEPS, 1, center=True).median()).abs()
-    limits = _OUTLIER_FACTOR * deviations.quantile(_USUAL_SHARE, interpolation="lower")
+    limits = _OUTLIER_FACTOR * deviations.quantile(USUAL_SHARE, interpolation="lower")
     return np.where(((deviations > limits) & (limits > 0)).to_numpy().T, np.nan, values)
 
 

@@ -68,6 +68,7 @@ class Coupling:
     shares: tuple[float, ...] = ()  # under "logit", each output's mean probability
     is_robust: bool = False  # Under Huber's loss, the states ignore outliers too.
     shift: float | None = None  # Some old model files add this to the targets, under "log".
+    least_score: float | None = None  # Under "log", rows of a lower static score show no state.
 
     @property
     def is_relative(self) -> bool:

@@ -27,7 +27,7 @@ RECORDS: tuple[Record, ...] = (
            "holiday_region", "posterior"),
     record("series state", SeriesState, "mixture", "past", "deviations", "holidays"),
     record("mixture", Mixture, "coupling", "forecasters", "weights"),
-    record("coupling", Coupling, "kind", "shares", "is_robust", "shift"),
+    record("coupling", Coupling, "kind", "shares", "is_robust", "shift", "least_score"),
     record("forecaster", Forecaster, "bank", "states", "horizon", "hidden", "readout", "unit"),
     record("bank", Bank, "periods", "slow_half_lives", "restart_errors"),
     record("states", States, "smoothers", "references", "seasons", "slow", "counters"),

@@ -1,0 +1,60 @@
+"""Days without sales: closures, stock-outs, and the time before a launch."""
+
+import numpy as np
+import pytest
+
+from tests.forecasts.test_models import fitted, panel
+
+N_DAYS, HORIZON = 314, 14
+LAST_DAY = N_DAYS - HORIZON - 1
+
+
+def shops(n_series):
+    """Return a table, its series and days, and the usual sales, which are higher at weekends."""
+    X, series, days = panel(n_series, N_DAYS)
+    return X, series, days, np.geomspace(40, 200, n_series)[series] * (1 + 0.3 * (days % 7 > 4))
+
+
+def forecast(X, days, means, **options):
+    """Return the forecast of the last days from Poisson sales, with its ``mean`` and ``actual``."""
+    y, is_past = np.random.default_rng(1).poisson(means), days <= LAST_DAY
+    model = fitted(X[is_past], y[is_past], series="id", horizon=HORIZON, **options)
+    result = model.forecast(future=X[~is_past], interval=0.9)
+    return result.assign(mean=means[~is_past], actual=y[~is_past])
+
+
+def assert_intervals_suit_poisson_noise(result):
+    assert result.actual.between(result.lower, result.upper).mean() > 0.8
+    assert np.mean((result.upper - result.lower) / np.sqrt(result["mean"])) < 5  # 3.3 is ideal.
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+@pytest.mark.parametrize("n_series, n_closed", [(1, 1), (20, 6), (20, 20)])
+def test_a_closure_that_an_input_explains_leaves_the_level(loss, n_series, n_closed):
+    X, series, days, means = shops(n_series)
+    is_closed_day = np.random.default_rng(0).random(N_DAYS) < 0.05
+    is_closed = is_closed_day[days] | ((series < n_closed) & (days > LAST_DAY - 7))
+    X["open"] = ~is_closed | (days > LAST_DAY)
+    result = forecast(X, days, means * X["open"].to_numpy(), loss=loss)
+    assert np.abs(result.prediction / result["mean"] - 1).mean() < 0.1
+    if n_series > 1:
+        assert_intervals_suit_poisson_noise(result)
+
+
+def test_a_closure_that_fills_an_update_leaves_the_level():
+    X, _, days, means = shops(20)
+    X["open"] = (np.random.default_rng(0).random(len(X)) > 0.05) & (days <= LAST_DAY)
+    y, is_past = np.random.default_rng(1).poisson(means * X["open"]), days <= LAST_DAY
+    model = fitted(X[is_past], y[is_past], series="id", horizon=7, loss="poisson")
+    is_closed_week, is_next_week = ~is_past & (days <= LAST_DAY + 7), days > LAST_DAY + 7
+    model.partial_fit(X[is_closed_week], y[is_closed_week])
+    predictions = model.predict(X[is_next_week].assign(open=True))
+    assert np.abs(predictions / means[is_next_week] - 1).mean() < 0.1
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+def test_a_launch_does_not_widen_the_intervals_of_other_series(loss):
+    X, series, days, means = shops(40)
+    launches = np.r_[np.zeros(37), LAST_DAY - np.array([20, 35, 50])]
+    result = forecast(X, days, means * (days >= launches[series]), loss=loss)
+    assert_intervals_suit_poisson_noise(result[: 37 * HORIZON])
