@@ -6,6 +6,9 @@ another takes a Newton step against what the others leave unexplained. A *sweep*
 
 Repeated sweeps converge to the ridge solution. But one sweep in a shuffled order predicts as well,
 and costs no more than one step of a gradient method. Scores have shape (n_outputs, n_rows).
+
+`Coded` rows hold their bin numbers as ``codes``, and their score from the rest of the model as
+``base``. A *curvature* is a second derivative of the loss, and ``threads`` is a parallel ``map``.
 """
 
 from dataclasses import dataclass
@@ -24,15 +27,17 @@ from daskelm._terms.base import BATCH_SCORES, weighted_derivatives
 from daskelm._terms.tiles import kernels
 from daskelm._terms.tiles.tilings import Tilings
 
-# Steps are shortened by a factor on the curvature, which falls from the first to the last step. The
-# first tilings must leave most of a signal to the others, since the mean of many tells it better.
-# The last ones must finish the job.
+# Steps are shortened by a factor on the curvature, the *damping*, which falls from the first to the
+# last step. The first tilings must leave most of a signal to the others, since the mean of many
+# tilings estimates it better. The last ones must fit what is still left.
 _FIRST_DAMPING = 16
 _LAST_DAMPING = 2
-_MIN_STEPS = 80  # Fewer do not finish the job, so fewer tilings get several sweeps.
-# A monotone tiling cannot take back what another overdid, so each must be visited so many times.
+_MIN_STEPS = 80  # Fewer steps leave some signal unfitted, so few tilings get several sweeps.
+# Under a monotone constraint, a tiling cannot take back what another overdid. So the number of
+# sweeps is multiplied by this.
 _MONOTONE_SWEEPS = 3
-_TILINGS_PER_APPROXIMATION = 32  # After so many, a loss that is not quadratic is expanded anew.
+# If the loss is not quadratic, its quadratic approximation is renewed after this many tilings.
+_TILINGS_PER_APPROXIMATION = 32
 # Threads share the rows of a long table in parts, each of which has its own sums for all tiles. The
 # parts do not depend on the threads, and so neither does the rounding.
 _MIN_PART_ROWS = 2**17
@@ -41,7 +46,8 @@ _MIN_PART_ROWS = 2**17
 class ScaledDerivatives:
     """Computes the rows' weighted gradients and curvatures, as float32 for the compiled loops.
 
-    They are divided by their mean sizes at the start, so that targets and weights of any size fit.
+    They are divided by their mean sizes at the start, so that targets and sample weights of any
+    size fit into float32.
 
     Attributes
     ----------
@@ -49,6 +55,8 @@ class ScaledDerivatives:
         What has been added to the rows' ``base`` so far. Whoever takes a step adds it here.
     score_unit
         The unit of the changes, which is that of a Newton step from the scaled derivatives.
+    curvature_unit
+        The mean curvature at the start, by which the curvatures are divided.
     """
 
     def __init__(self, rows: Coded, loss: Loss, threads: Map) -> None:
@@ -106,7 +114,8 @@ def backfit(
     )
     sweep = state.by_outputs if len(rows) < 2 * _MIN_PART_ROWS else state.by_parts
     n_sweeps = ceil(_MIN_STEPS / len(tilings))
-    if tilings.monotone_layouts:  # Only steps that are taken outside a kernel can be projected.
+    # Under a monotone constraint each step is projected, which the compiled sweep cannot do.
+    if tilings.monotone_layouts:
         sweep, n_sweeps = state.by_parts, n_sweeps * _MONOTONE_SWEEPS
     n_approximations = 1 if loss.quadratic else ceil(len(tilings) / _TILINGS_PER_APPROXIMATION)
 
@@ -123,7 +132,13 @@ def backfit(
 
 @dataclass(frozen=True)
 class _Sweeps:
-    """The arrays that `kernels.sweep` describes, and two ways to share its work among threads."""
+    """The arrays on which a sweep works, and two ways to share that work among threads.
+
+    ``codes`` has shape (n_axes, n_rows), with a row for each binned column. ``penalties`` and
+    ``damping`` have shape (n_tilings,). ``changes`` is that of `ScaledDerivatives`, and ``weights``
+    and ``curvatures`` become those of `Backfit`. Both methods visit the tilings whose indices are
+    in ``order``, and keep the ``derivatives`` up to date.
+    """
 
     codes: Ints
     tilings: Tilings
@@ -167,7 +182,8 @@ class _Sweeps:
             kernels.add_steps(steps, part.start, tiles[part], derivatives, self.changes)
 
         def sums_of(index: int, part: slice) -> Floats:
-            add_steps(part)  # These are the last tiling's, added while the rows are in the cache.
+            # The previous tiling's steps are added here, while the part's rows are in the cache.
+            add_steps(part)
             tiling = self.tilings.one(index)
             return np.array(
                 kernels.sum_by_tile(self.codes, *tiling, part.start, tiles[part], derivatives)
@@ -179,7 +195,10 @@ class _Sweeps:
         self.threads(add_steps, parts)
 
     def _step(self, index: int, sums: Floats) -> Floats:
-        """Move a tiling's weights by these sums, within any constraint, and return the steps."""
+        """Give a tiling's weights a Newton step, within any constraint, and return the steps.
+
+        ``sums``, of shape (n_outputs, size, 2), has each tile's summed gradient and curvature.
+        """
         tiles, penalty = self.tilings.slices[index], self.penalties[index]
         weights = self.weights[:, tiles]
         self.curvatures[:, tiles] = sums[..., 1]

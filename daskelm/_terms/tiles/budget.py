@@ -1,4 +1,13 @@
-"""How many rows, tilings and tiles a fit can afford, and what it will cost."""
+"""How many rows, tilings and tiles a fit can afford, and what it will cost.
+
+A *tiling* is a grid over a few *axes*, which are columns turned into small whole numbers called
+*codes*. Its cells are its *tiles*, and each has a weight for each output. The tilings together are
+one *term* of the sum that is a model's score.
+
+Tilings are chosen and tuned on a sample of the coded rows. Their weights are then *backfitted*, one
+tiling after another, on the rows that the client keeps in memory. If those are not all rows, passes
+over all coded rows refine the weights.
+"""
 
 from typing import NamedTuple
 
@@ -14,25 +23,29 @@ from daskelm._terms.stage import TableFacts
 
 # Backfitting so many coded rows in the client's memory takes seconds, and spares many passes.
 _KEPT_BYTES = 2**28
-_MAX_TILES = 2**16  # in one tiling, so that its weights stay in the second-level cache
+_MAX_TILES = 2**16  # The weights of a tiling of this size stay in the second-level cache.
 _MIN_TILES = 64
 _MIN_ROWS_PER_TILE = 8  # More tiles predict no better, and each takes time even if it is empty.
-# Beyond these rows, weights and tiles grow with their square root: both finer and better known.
+# Beyond this many rows, the limits on weights and tiles grow with the square root of the rows, by
+# up to `_MAX_GROWTH` times. Tiles thus become finer, and each also gets more rows.
 _USUAL_ROWS = 20_000_000
 _MAX_GROWTH = 16
 # Millions of rows can afford 128 tilings, and small tables gain 1.5% from 512. In between, the
-# number of tilings times that of scores is constant.
+# number of tilings times the number of scores (rows times outputs) is constant.
 _MIN_TILINGS, _MAX_TILINGS = 128, 512
 _TILINGS_TIMES_SCORES = 3e7
-# The float64 arrays of the size of the model that the solver holds, and that a task holds.
+# The solver on the client holds seven float64 arrays as large as the weights, and a task holds two.
 _SOLVER_BYTES_PER_WEIGHT = 7 * FLOAT_BYTES
 _TASK_BYTES_PER_WEIGHT = 2 * FLOAT_BYTES
-# The most passes over rows beyond memory: after backfitting, and from the weights of most rows.
+# These limit the passes over rows that exceed memory. The first solve starts from backfitting. A
+# second solve, which adds the validation rows, has a warm start from the first one's weights.
 FIRST_PASSES = 10
 WARM_PASSES = 5
-PROJECTED_STEPS_FACTOR = 2  # Under a monotone constraint, solvers get so many times the passes.
-_USUAL_PASSES = 3  # After so many, the gains usually end.
-_TUNING_WORK = 1.5e9  # measured for choosing and tuning tilings on a full sample
+PROJECTED_STEPS_FACTOR = 2  # Under a monotone constraint, the passes are multiplied by this.
+_USUAL_PASSES = 3  # Further passes usually gain too little, and are not made.
+# This is the measured time to choose and tune tilings on a full sample, in units of the time to
+# compute one hidden neuron for one row.
+_TUNING_WORK = 1.5e9
 
 
 def sample_share(n_rows: float, n_axes: int, n_outputs: int) -> float:
@@ -44,13 +57,18 @@ def sample_share(n_rows: float, n_axes: int, n_outputs: int) -> float:
 def kept_share(n_rows: float, n_axes: int, n_outputs: int) -> float:
     """Return the share of the coded rows that the client keeps in memory for backfitting."""
     share = rows.share_of(_KEPT_BYTES // coded_row_bytes(n_axes, n_outputs), n_rows)
-    if share < 1:  # Passes must follow anyway, and end within 0.2% from a start on half as many.
+    # If passes must follow anyway, a start from half as many rows changes their result by under
+    # 0.2%.
+    if share < 1:
         share /= 2
     return max(share, sample_share(n_rows, n_axes, n_outputs))
 
 
 class TileBudget(NamedTuple):
-    """The size of the term. A tiling of a category with more levels may exceed ``max_tiles``."""
+    """The number of tilings, the most tiles in each, and the most weights in all of them.
+
+    A tiling over a category that has more levels than ``max_tiles`` may exceed that limit.
+    """
 
     n_tilings: int
     max_tiles: int

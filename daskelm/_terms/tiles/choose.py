@@ -2,12 +2,15 @@
 
 A *tiling* is a grid over a few axes, whose cells are its *tiles*. An *axis* is a column whose
 values have been turned into small whole numbers, called *codes*. A tiling's *shape* is its number
-of bins along each axis, with zero for the axes that it does not use.
+of bins along each axis, with zero for the axes that it does not use. It has a *cut* for each axis
+that it uses, which is (axis, scale, offset, stride). The cut adds
+``((code * scale + offset) >> SHIFT) * stride`` to the number of a row's tile. An axis without bin
+``edges`` has a code for each *level* of a category.
 
-Each round draws some candidates. It keeps the few whose tiles best predict a row's residual from
-the other rows in the same tile, and adds those leave-one-out predictions to the scores. Only the
-grids are returned, and their weights are solved later. So little of the sample's noise enters the
-model.
+Each round draws some candidates. It keeps the few *winners* whose tiles best predict a row's
+residual from the other rows in the same tile, and adds those leave-one-out predictions to the
+scores. Only the grids are returned, and their weights are solved later. So little of the sample's
+noise enters the model.
 """
 
 from collections.abc import Sequence
@@ -31,31 +34,41 @@ from daskelm._terms.tiles.tilings import Tilings, next_power_of_two
 _MAX_AXES = 6  # A tiling over more would leave too few rows in a tile.
 _MUTATED_SHARE = 0.5  # This share of the candidates are variations of earlier winners.
 # An axis is *monotone* if predictions may only rise, or only fall, along it.
-_MAX_MONOTONE_AXES = 3  # A tiling drops further ones, since they all share the following limit.
-# This limits the product of those axes' bins. The tilings' offsets make finer steps in their sum.
+_MAX_MONOTONE_AXES = 3  # A tiling drops any further ones, since they share `_MAX_MONOTONE_BINS`.
+# This limits the product of the numbers of bins on a tiling's monotone axes. Tilings have different
+# offsets, so their sum has finer steps than any one of them.
 _MAX_MONOTONE_BINS = 512
-_MIN_STEP_FUNCTIONS = 16  # The other axes are never hashed to fewer combinations.
+# For each combination of bins on its other axes, a tiling has a step function of its monotone axes.
+# Hashing never reduces those combinations to fewer than this.
+_MIN_STEP_FUNCTIONS = 16
 
 # Each axis is credited with this share of the mean wins, so that early winners shut no other out.
 _EXPLORATION = 0.5
-_MAX_ROUNDS = 32  # Each keeps an equal share of the tilings.
-# So many candidates are tried for each tiling. The gain grows with about their logarithm, and the
-# time in proportion. Many outputs get fewer, to keep the look-ups of tiles to a few seconds.
+_MAX_ROUNDS = 32  # Each round keeps an equal share of the tilings.
+# These bound the number of candidates for each kept tiling. The gain grows with about the logarithm
+# of that number, and the time in proportion to it. A *look-up* is one row and output in one
+# candidate. With many outputs there are fewer candidates, to keep the look-ups to a few seconds.
 _MIN_CANDIDATES = 6
 _MAX_CANDIDATES = 24
 _MAX_LOOK_UPS = 1e9
 _LOOK_UPS_PER_TASK = 400_000  # These take about a millisecond, which is worth handing to a thread.
-_MIN_SCORES_FOR_THREADS = _LOOK_UPS_PER_TASK / 2  # A winner's steps take two look-ups for each.
+# A winner's leave-one-out predictions take two look-ups for each score, that is each row and
+# output.
+_MIN_SCORES_FOR_THREADS = _LOOK_UPS_PER_TASK / 2
 _TOTAL_LEARNING_RATE = 16  # This is the sum over the tilings. More would fit the sample's noise.
-# Each candidate is tried with these ridge penalties on its tiles, in rows of average curvature.
+# Each candidate is tried with these ridge penalties on its tiles. Their unit is an average row's
+# *curvature*, the second derivative of its loss.
 _SHRINKAGES = 4 ** np.arange(6, dtype=np.float32)
-_PENALTY_FACTOR = 2  # This is only a start, from which validation tunes the penalties.
-# The search ends when so many rounds gain on average less than this share of what is left to gain.
+_PENALTY_FACTOR = 2  # This scales the returned penalties, which validation tunes afterwards.
+# The search ends when the last `_PATIENCE` rounds gain on average less than the share
+# `_WHOLE_TABLE_GAIN` of what is left to gain.
 _PATIENCE = 3
 _WHOLE_TABLE_GAIN = 1e-3
-# If the sample is only part of the rows, smaller gains are real. The share then shrinks, to this.
+# If the sample is only part of the rows, smaller gains are real. So that share shrinks in
+# proportion to the sample, but not below this.
 _MIN_RELATIVE_GAIN = 2e-4
-_MIN_SHARE_FOR_LEVELS = 0.25  # A tiling of many levels may always take this of the tiles left.
+# A tiling over a category of many levels may always take this share of the tiles that are left.
+_MIN_SHARE_FOR_LEVELS = 0.25
 
 
 class CandidateSampler:
@@ -73,9 +86,10 @@ class CandidateSampler:
         self._winners = np.vstack([self._winners, shapes])
 
     def shapes(self, count: int) -> Floats:
-        """Return new shapes, and winners with other bins and perhaps an axis dropped or added.
+        """Return ``count`` shapes, each a row with about the number of bins along each axis.
 
-        Each is a row with about the number of bins along each axis.
+        Some are new. The others are *mutants*: winners with other numbers of bins, and perhaps an
+        axis dropped or added.
         """
         rng = self._rng
         max_axes = min(_MAX_AXES, len(self._n_codes))
@@ -93,12 +107,13 @@ class CandidateSampler:
         n_axes = n_axes.clip(max=max_axes)[:, None]
 
         # Sorting by exponential waiting times draws axes without replacement, in proportion to
-        # their wins plus a credit. The axes that a mutant has already come first.
+        # their wins plus a credit. A mutant's present axes come first.
         wins = np.count_nonzero(self._winners, axis=0)
         waits = rng.exponential(size=shapes.shape) / (1 + wins + _EXPLORATION * wins.mean())
         ranks = np.where(shapes > 0, -1, waits).argsort(axis=1).argsort(axis=1)
-        # The number of bins is log-uniform. A limit of twice the codes often gives a bin to each.
-        # The more axes a shape has, the fewer bins it gets along each.
+        # The number of bins is log-uniform. Its limit is twice the number of codes, so that each
+        # code often gets a bin to itself. The more axes a shape has, the fewer bins it gets along
+        # each.
         max_bins = np.minimum(2 * self._n_codes, MAX_RANKED_INTEGERS / n_axes**2)
         bins = max_bins ** rng.random(shapes.shape)
         shapes = np.where(shapes > 0, shapes, np.where(ranks < n_axes, bins, 0))
@@ -159,10 +174,13 @@ def choose_tilings(
 ) -> tuple[Tilings, Floats] | None:
     """Return tilings for what the sample's ``base`` leaves, and each one's ridge penalty.
 
-    The whole table has ``n_rows``. The penalties apply to the summed loss. Without a ``count``,
-    only tilings that help are kept, and ``None`` is returned if none does. With ``by_segment``, a
-    row is left out together with its whole segment, such as its fold of groups, so that only what
-    carries over between segments counts.
+    ``base`` is the rows' score from the rest of the model. The whole table has ``n_rows``, and
+    ``threads`` is a parallel ``map``. The penalties apply to the summed loss.
+
+    ``count`` is the number of tilings that the user asked for. Without it, only tilings that help
+    are kept, and ``None`` is returned if none does. With ``by_segment``, a row is left out together
+    with its whole segment, such as its fold of groups, so that only what carries over between
+    segments counts.
     """
     n_tilings, max_tiles, max_weights = TileBudget.of(n_rows, len(sample.Y), count)
     learning_rate = min(_TOTAL_LEARNING_RATE / n_tilings, 0.5)

@@ -1,11 +1,20 @@
 """Making room in the tiles for an update's new levels, dates and other values.
 
+An *update* trains a fitted model further on new rows. An *axis* turns a column into small whole
+numbers, called *codes*: bins, or the *levels* of a category. A *tiling* is a grid over a few axes,
+and its cells are its *tiles*, which have a weight for each output. The tiles' ``posterior`` has a
+ridge penalty for each tiling, and each weight's ``precision`` as a multiple of that, `packed` into
+a byte. A *curvature* is the second derivative of a row's loss.
+
 Axes gain codes at their upper ends, and grids gain the tiles for those, with weights of zero.
 Every old tile keeps its weight. A column with new levels also gets a *level tiling*, with one tile
-for each level, since the dense layer has no input for a new level and the other tilings may have
-left that column to it.
+for each level, since the model's hidden layer has no input for a new level and the other tilings
+may have left that column to the hidden layer.
 
-A tiling's *shape* is the number of bins along each of its cuts, which `tilings` describes.
+A tiling has a *cut* for each of its axes, which is (axis, scale, offset, stride). The cut adds
+``((code * scale + offset) >> SHIFT) * stride`` to the number of a row's tile. A tiling's *shape* is
+the number of bins along each cut. A tiling with too many cells is *hashed* to fewer tiles by random
+strides and a mask.
 """
 
 from collections.abc import Collection, Sequence
@@ -25,14 +34,18 @@ from daskelm._terms.tiles.tilings import NO_HASH, Tilings
 if TYPE_CHECKING:
     from daskelm._terms.tiles.term import Tiles
 
-_MAX_PRIOR_ROWS = 100  # New levels that show no effect so far may yet have one.
+# The prior of a new level is worth at most this many rows, since levels that show no effect so far
+# may yet have one.
+_MAX_PRIOR_ROWS = 100
 _TINY = np.finfo(float).tiny
 
 
 def grown(tiles: "Tiles", new: NewValues, skipped_columns: Collection[int] = ()) -> "Tiles":
     """Return the tiles with room for the new values, as far as their size allows.
 
-    The ``skipped_columns`` get no level tiling.
+    ``new.sample`` is a sample of the update's rows, whose ``base`` is the old model's score. The
+    ``skipped_columns`` get no level tiling, and nor do the columns that name a forecast's
+    ``series``. Columns whose new values find no room are recorded as ``crowded_columns``.
     """
     assert tiles.posterior
     sample, n_fitted = new.sample, tiles.posterior.n_fitted_axes
@@ -53,7 +66,7 @@ def grown(tiles: "Tiles", new: NewValues, skipped_columns: Collection[int] = ())
     is_old = _old_tiles(old_tilings, tilings)
     weights, precision = _spread(tiles.weights, is_old), _spread(posterior.precision, is_old)
 
-    # Counted from the end, a level tiling has the index of its axis.
+    # Level tilings and their axes both come last, so a negative index serves for both.
     for index in range(n_fitted - len(axes), 0):
         n_old = old_axes[index].n_codes
         new_codes = encode([axes[index]], sample.X)[0].astype(int) - n_old
@@ -65,7 +78,8 @@ def grown(tiles: "Tiles", new: NewValues, skipped_columns: Collection[int] = ())
         for axis, old in zip(axes, old_axes, strict=True)
         if axis.n_codes < new.growth.grown(old, MAX_LEVELS).n_codes
     }
-    # The factors take the new levels of a column that has too many for tiles.
+    # If a column has too many levels for tiles, the model's factorisation machine learns its new
+    # ones.
     crowded -= {axis.column for axis in new.axes if axis.n_codes > MAX_TILE_CODES}
     crowded.update(posterior.crowded_columns)
     posterior = replace(posterior, precision=precision, crowded_columns=tuple(sorted(crowded)))
@@ -73,7 +87,11 @@ def grown(tiles: "Tiles", new: NewValues, skipped_columns: Collection[int] = ())
 
 
 def _with_level_tiling(tiles: "Tiles", axis: Axis, penalty: Floats) -> "Tiles":
-    """Add a tile for each of an axis's old levels, so firmly held at zero that none moves."""
+    """Add a tile for each of an axis's old levels, so firmly held at zero that none moves.
+
+    ``penalty``, of shape (n_outputs,), is the curvature of an average row. So a precision in this
+    tiling counts rows.
+    """
     old, posterior = tiles.tilings, tiles.posterior
     assert posterior
     cuts = np.zeros(old.cuts.shape[1:])
@@ -96,7 +114,8 @@ def _with_level_tiling(tiles: "Tiles", axis: Axis, penalty: Floats) -> "Tiles":
 def _shapes(tilings: Tilings) -> Ints:
     """Return for each cut the bins for which it has room, if its tiling is not hashed.
 
-    The strides tell, since a monotone axis has room for more bins than it uses.
+    The result has shape (n_tilings, max_axes). It is read from the strides, since an axis under a
+    monotone constraint has room for more bins than it uses.
     """
     sizes = tilings.sizes[:, None]
     strides = np.where(tilings.cuts[..., SCALE] > 0, tilings.cuts[..., STRIDE], sizes)
@@ -150,7 +169,8 @@ def _prior_rows(codes: Ints, gradients: Floats, curvatures: Floats) -> Floats:
     """Return for each output how many rows the prior of a new level is worth.
 
     That is the variance of the rows' noise over the variance between the new levels, by the method
-    of moments. ``codes`` count the new levels from zero, and are negative for old ones.
+    of moments. ``codes``, of shape (n_rows,), count the new levels from zero, and are negative for
+    old ones. The derivatives have shape (n_rows, n_outputs).
     """
     is_new = codes >= 0
     noise = (gradients**2).sum(axis=0) / (curvatures.sum(axis=0) + _TINY)

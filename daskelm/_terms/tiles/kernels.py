@@ -41,7 +41,7 @@ from daskelm._math.kernels.compiling import inlined, kernel, readonly
 SHIFT = 15  # A scale has so many fractional bits, and codes take the other 17 of 32.
 CUT_LENGTH = 4
 AXIS, SCALE, OFFSET, STRIDE = range(CUT_LENGTH)  # These are the positions within a cut.
-_RUN = 2048  # The tile numbers of so many consecutive rows stay in the first-level cache.
+_RUN = 2048  # The tile numbers of this many consecutive rows stay in the first-level cache.
 _N_MOMENTS = 4  # These are the gradient, the curvature, and their squares.
 _MIN_CURVATURE = np.finfo(np.float32).tiny  # This spares an empty tile a division by zero.
 
@@ -50,9 +50,9 @@ _inlined = partial(inlined, reorder=True)
 _CODES = readonly(uint32, 2)
 # These are the types of codes, cuts, masks, and starts or sizes.
 _TILINGS = _CODES, readonly(uint32, 3), readonly(uint32), readonly(int64)
-_ONE_TILING = _CODES, readonly(uint32, 2), uint32, int64  # codes, cuts, mask and size
+_ONE_TILING = _CODES, readonly(uint32, 2), uint32, int64  # One tiling has a single mask and size.
 _DERIVATIVES = float32[:, :, ::1]
-_SEGMENTS = readonly(int8), int64  # each row's, and their number
+_SEGMENTS = readonly(int8), int64  # These are the types of segments and n_segments.
 _OUT_FLOAT64 = float64[:, ::1]
 _OUT_FLOAT32 = float32[:, ::1]
 
@@ -73,7 +73,7 @@ def _row_adder(with_squares: bool) -> Any:
             """Load the row of derivatives as a vector, and add it to the row of sums."""
 
             def row_pointer(position: int, row_type: Any) -> Any:
-                """Point to a row of the argument at this position. The next one is its index."""
+                """Point to ``array[index]``, where those two are the arguments at ``position``."""
                 array_type, index_type = signature.args[position : position + 2]
                 array = context.make_array(array_type)(context, builder, arguments[position])
                 index = context.cast(builder, arguments[position + 1], index_type, int64)
@@ -122,7 +122,7 @@ def _sums(groups: Ints, n_groups: int, derivatives: Floats) -> Floats:
 
 @_inlined
 def _move_rows(steps: Floats, tiles: Ints, derivatives: Floats, changes: Floats) -> None:
-    """Add its tile's step to each row's score for one output, and let its gradient follow."""
+    """Add to each row's score the step of its tile, and update its gradient, for one output."""
     for i in range(len(tiles)):
         step = steps[tiles[i]]
         changes[i] += step
@@ -174,11 +174,12 @@ def sweep(
     changes: Floats,
     curvatures: Floats,
 ) -> None:
-    """Give the ``weights`` of each tiling in ``order`` a Newton step, after those before it.
+    """Give the ``weights`` a Newton step, one tiling after another in this ``order``.
 
-    Each tiling has a ridge penalty, and a ``damping`` factor on its curvature. The steps are also
-    added to the ``changes``, and the gradients follow them as if the loss were quadratic.
-    ``curvatures`` has the shape of the weights, and receives each tile's summed curvature.
+    ``penalties`` and ``damping`` have shape (n_tilings,): each tiling has a ridge penalty, and a
+    factor on its curvature that shortens its steps. The steps are also added to the ``changes``,
+    and the gradients follow them as if the loss were quadratic. ``curvatures`` has the shape of the
+    weights, and receives each tile's summed curvature.
     """
     tiles = np.empty(codes.shape[1], np.uint32)
     for t in order:
@@ -211,7 +212,10 @@ def sum_by_tile(
 
 @_kernel((readonly(float32, 2), int64, readonly(uint32), _DERIVATIVES, _OUT_FLOAT32))
 def add_steps(steps: Floats, start: int, tiles: Ints, derivatives: Floats, changes: Floats) -> None:
-    """Do the second half of that step, in which the rows move by the ``steps`` of their tiles."""
+    """Do the second half of a step of `sweep`, for the rows of a call to `sum_by_tile`.
+
+    The rows' scores move by the ``steps`` of their tiles, which have shape (n_outputs, size).
+    """
     for k in range(len(steps)):
         _move_rows(steps[k], tiles, derivatives[k, start:], changes[k, start:])
 
@@ -233,8 +237,8 @@ def _add_gains(terms: Floats, shrinkages: Floats, gains: Floats) -> None:
 
 
 @_inlined
-def _cells(tiles: Ints, size: int, segments: Ints) -> Ints:
-    """Return a number for each row's pair of segment and tile. One segment follows another."""
+def _segment_tiles(tiles: Ints, size: int, segments: Ints) -> Ints:
+    """Return a number for each row's pair of segment and tile, in a tiling of ``size`` tiles."""
     return segments.astype(np.uint32) * np.uint32(size) + tiles
 
 
@@ -251,8 +255,11 @@ def left_out_gains(
 ) -> Floats:
     """Return how far `left_out_steps` would lower the loss, of shape (n_tilings, n_shrinkages).
 
-    Some rows whose gradients and curvatures add up to G and H take the step G' / d. Here G' is the
-    summed gradient of the other rows in their tile, and d is those rows' curvature plus the
+    Each tiling is tried by itself, with each of the ``shrinkages``. Whole segments are left out, or
+    single rows if ``n_segments`` is zero.
+
+    Left-out rows whose gradients and curvatures add up to G and H take the step G' / d. Here G' is
+    the summed gradient of the other rows in their tile, and d is those rows' curvature plus the
     shrinkage. To second order, their loss falls by::
 
         G * G' / d  -  H * G'**2 / 2 / d**2
@@ -271,7 +278,7 @@ def left_out_gains(
         terms = np.empty((3, size), np.float32)
         for of_output in derivatives:
             if n_segments:
-                sums = _sums(_cells(tiles, size, segments), n_segments * size, of_output)
+                sums = _sums(_segment_tiles(tiles, size, segments), n_segments * size, of_output)
                 by_segment = sums.reshape(n_segments, -1)
                 totals = np.zeros(2 * size, np.float32)
                 for pairs in by_segment:
@@ -317,13 +324,17 @@ def left_out_steps(
     """
     tiles = np.empty(codes.shape[1], np.uint32)
     _locate(codes, cuts, mask, 0, tiles)
-    cells = _cells(tiles, size, segments) if n_segments else np.arange(len(tiles), dtype=np.uint32)
+    pairs = (
+        _segment_tiles(tiles, size, segments)
+        if n_segments
+        else np.arange(len(tiles), dtype=np.uint32)
+    )
     steps = np.empty(derivatives.shape[:2], np.float32)
     for k, of_output in enumerate(derivatives):
         sums = _sums(tiles, size, of_output)
-        left_out = _sums(cells, n_segments * size, of_output) if n_segments else of_output
+        left_out = _sums(pairs, n_segments * size, of_output) if n_segments else of_output
         for i in range(len(tiles)):
-            tile, cell = tiles[i], cells[i]
-            curvature = max(sums[tile, 1] - left_out[cell, 1], float32(0))
-            steps[k, i] = (sums[tile, 0] - left_out[cell, 0]) / (curvature + shrinkage)
+            tile, pair = tiles[i], pairs[i]
+            curvature = max(sums[tile, 1] - left_out[pair, 1], float32(0))
+            steps[k, i] = (sums[tile, 0] - left_out[pair, 0]) / (curvature + shrinkage)
     return steps

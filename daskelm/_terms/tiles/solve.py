@@ -9,11 +9,14 @@ The objective is always::
         + sum(precision * (weights - prior mean)**2) / 2
 
 Here ``base`` is a row's score from the model's other terms. Rows come as *codes*, their bins or
-levels on each *axis*, which is a discretised column. A `Spool` caches them for repeated passes.
+levels on each *axis*, which is a discretised column. A `Spool` caches the coded rows in *pieces*,
+for repeated passes over them. A `CodedRows` is a spool with a random sample of its rows, which is
+``kept`` in the client's memory.
 
-From a zero prior, `backfit` solves the rows that are in memory. If there are more, Chebyshev
-iteration goes on from there at one pass a step. An update's prior leaves the problem so well
-conditioned that conjugate gradients need fewer passes. Monotone constraints take projected steps.
+In a fit the prior has mean zero and the ridge penalty as its precision, and `backfit` solves the
+rows that are in memory, one tiling after another. If there are more, Chebyshev iteration goes on
+from there at one pass a step. An update's prior leaves the problem so well conditioned that
+conjugate gradients need fewer passes. Monotone constraints take projected steps.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -42,15 +45,19 @@ from daskelm._terms.tiles import budget
 from daskelm._terms.tiles.backfit import backfit
 from daskelm._terms.tiles.tilings import Tilings
 
-# So many penalties are added to each curvature, so that tiles with few rows take short steps.
+# This multiple of the penalty is added to each curvature, so that tiles with few rows take short
+# steps.
 _DAMPING = 4
-_EVEN_SHARE = 0.1  # Tilings share a step by how much each can gain, but for this part.
-# An update of rows like the old ones takes a few passes, and new levels and dates gain from more.
-# A pass costs by the weights, however few the rows, so large models get the fewest.
+# Tilings share a step by how much each can gain, except for this part of it, which they share
+# equally.
+_EVEN_SHARE = 0.1
+# An update with rows like the old ones takes a few passes, and new levels and dates gain from more.
+# A pass takes time in proportion to the weights, however few the rows, so large models get the
+# fewest passes.
 _MIN_UPDATE_PASSES = 6
 _MAX_UPDATE_PASSES = 30
-_UPDATE_WEIGHT_PASSES = 4e7  # the budget of weights times passes
-_MIN_UPDATE_GAIN = 2e-3  # the relative fall of the objective that is worth a pass
+_UPDATE_WEIGHT_PASSES = 4e7  # This is the budget for the number of weights times the passes.
+_MIN_UPDATE_GAIN = 2e-3  # This relative fall of the objective is worth a pass.
 # The share of rows whose level occurs once predicts that of new rows with an unseen level. Below
 # this, unseen levels are not worth learning.
 _MIN_SINGLETON_SHARE = 1e-3
@@ -78,7 +85,8 @@ class TilePosterior:
         Each weight's precision divided by its penalty, `packed` into a byte on a logarithmic scale.
         The rounding is random, so that small gains add up over many updates.
     n_fitted_axes
-        Updates have added the axes after these, each with one tiling. Those tilings come last.
+        The number of axes that the fit chose. Updates may add further axes, each with one tiling.
+        Those axes and tilings come last.
     max_tiles
         Beyond this number, updates add no tiles to the fit's tilings.
     crowded_columns
@@ -98,7 +106,8 @@ class TilePosterior:
     ) -> "TilePosterior":
         """Return the posterior after a fit, in which the tiles' loss had this ``curvature``.
 
-        ``penalties`` has shape (n_tilings,), since all outputs share them in a fit.
+        ``curvature`` has shape (n_outputs, n_tiles). ``penalties`` has shape (n_tilings,), since
+        all outputs share them in a fit.
         """
         n_outputs = len(curvature)
         overlap = np.full(len(tilings), len(tilings) ** _OVERLAP_POWER)
@@ -165,7 +174,9 @@ class TileObjective:
     ) -> PointEvaluation:
         """Return the value, the gradient, and perhaps the diagonal of the Hessian.
 
-        Projected steps need an upper bound on the Hessian, and get one in place of its diagonal.
+        ``weights``, and the prior's ``precision`` and ``mean``, broadcast to (n_outputs, n_tiles).
+        Tilings with ``monotone_layouts`` are under a monotone constraint. Their projected steps
+        need an upper bound on the Hessian, and get one in place of its diagonal.
         """
         value, gradient = self._summed_loss(weights, with_diagonal)
         change = weights - mean
@@ -183,9 +194,10 @@ class TileObjective:
     ) -> PointEvaluation:
         """Evaluate with a ridge penalty for each tiling, and perhaps a diagonal above the Hessian.
 
-        That bound is each curvature over its tiling's share. Any shares that add up to one will do,
-        and giving most to those with most to gain spares passes. Going one tiling at a time spares
-        arrays of the size of the model, which limit that size.
+        That bound is each curvature divided by its tiling's share of the step. Any shares that add
+        up to one will do, and giving most to the tilings with most to gain spares passes. The loop
+        takes one tiling at a time, since temporary arrays as large as all the weights would limit
+        the size of the model.
         """
         value, gradient = self._summed_loss(weights, with_bound)
         gains = []
@@ -210,7 +222,7 @@ class TileObjective:
         )
         if with_curvature:
             self.curvature = sums.curvature
-        return sums.loss, np.require(sums.gradient, requirements="W")  # A worker's is read-only.
+        return sums.loss, np.require(sums.gradient, requirements="W")  # It may arrive read-only.
 
 
 def from_zero(
@@ -224,9 +236,14 @@ def from_zero(
 ) -> tuple[Floats, float, TilePosterior, SolverReport]:
     """Return the weights and their unit, their posterior, and how the solver did.
 
-    If all rows are in memory, the ``unseen_axes`` also learn weights for their unseen levels.
-    Only otherwise may there be a ``start``, of weights and their unit, from which passes go on.
-    Unless the tilings are monotone, they end early once ``is_improving(weights)`` is false.
+    The prior has mean zero, and ``penalties`` has shape (n_tilings,). The weights are float32
+    multiples of the unit, with shape (n_outputs, n_tiles). ``coded`` has the data, and ``rows``
+    gives only the loss, the seed and the solvers' limits.
+
+    If all rows are in memory, the ``unseen_axes``, which are all the axes or none, also learn
+    weights for their unseen levels. Only otherwise may there be a ``start``, of weights and their
+    unit, from which passes go on. Unless the tilings are monotone, the passes end early once
+    ``is_improving(weights)`` is false.
     """
     spool, kept, _ = coded
     report, n_passes = SolverReport("backfit"), budget.FIRST_PASSES
@@ -274,7 +291,10 @@ def with_prior(
     old_weights: Floats,
     posterior: TilePosterior,
 ) -> tuple[Floats, TilePosterior]:
-    """Return the weights for new rows with the old posterior as their prior, and the new one."""
+    """Return the weights for new rows with the old posterior as their prior.
+
+    The new posterior is returned with them.
+    """
     precision = unpacked(posterior.precision) * tilings.per_tile(posterior.penalties)
     objective = TileObjective(spool, rows.loss, tilings)
     evaluate = partial(objective.under_prior, precision, old_weights)
@@ -289,9 +309,10 @@ def with_prior(
 
 
 def with_unseen_levels(rows: Coded, axes: Sequence[Axis]) -> Coded:
-    """Return all rows, and those of a level with one row again, with unseen levels' code 0.
+    """Return the rows, followed by a copy of each row whose level occurs only once.
 
-    Levels that are yet to be seen are most like those seen once, as Good and Turing found.
+    In the copy that level has the code 0, which stands for any unseen level. Levels that are yet to
+    be seen are most like those seen once, as Good and Turing found.
     """
     is_single = np.zeros(rows.codes.shape, bool)
     for index, axis in enumerate(axes):

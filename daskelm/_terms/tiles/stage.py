@@ -1,8 +1,15 @@
 """The stage that adds tile neurons, where they help.
 
-One pass turns the training rows into codes. On a sample of those, `choose_tilings` finds the grids.
-A short search then sets their penalty, and how much of the earlier terms' score to keep (the
-blend), by the loss on the validation rows. Last, the weights are solved on all training rows.
+A model's score is a sum of *terms*, and a *stage* is the step of a fit that chooses one. The rows'
+``base`` is their score from the earlier terms. This term has *tilings*: grids over a few *axes*,
+which are columns turned into small whole numbers called *codes*. A grid's cells are its *tiles*,
+each with a weight. The weights are held in multiples of a ``unit``.
+
+One pass turns the training rows into codes, and caches them in a ``spool``. The client keeps some
+or all of them in memory, with each row's random number in ``draws``. On a sample of the kept rows,
+`choose_tilings` finds the grids. A short search then sets their penalty, and how much of the
+earlier terms' score to keep (the blend), by the loss on the validation rows. Last, the weights are
+solved on all training rows.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,19 +35,25 @@ from daskelm._terms.tiles.term import Tiles
 from daskelm._terms.tiles.tilings import Tilings
 from daskelm._terms.tiles.tune import tune
 
-# Tilings are chosen for most of the earlier terms' signal too, and so suit any blend that is tuned.
+# While tilings are chosen, the earlier terms keep only this share of their score. The tilings are
+# thus chosen for most of those terms' signal too, and suit whatever blend is tuned afterwards.
 _BLEND_FOR_CHOOSING = 0.4
-# Penalties follow the mean curvature, beside which the gradient of one rare event is huge.
+# If only a few rows, the *events*, differ from the commonest target, the penalties are multiplied
+# by this. They are in proportion to the loss's mean second derivative, beside which the gradient of
+# one event is huge.
 _FEW_EVENTS_PENALTY = 64
-# With more rows than the sample has, fine tiles are better known, and want a weaker penalty.
+# With more rows than the sample has, fine tiles are better known, and want a weaker penalty. So the
+# tuned penalties are multiplied by this power of the sample's share of the kept rows.
 _PENALTY_POWER = 0.6
-_GAIN_FOR_A_PASS = 0.0015  # the relative fall of the validation loss that is worth one
+_GAIN_FOR_A_PASS = 0.0015  # This relative fall of the validation loss is worth a further pass.
 
 
 class TileStage(Stage):
     """Chooses `Tiles`. If the user gave a number of tilings, they are kept even without a gain."""
 
     name = "Tile neurons"
+    # A record gives a class's tag in a file and its stored attributes, with ``key="attribute"``
+    # where the two names differ. ``pass_records`` are for checkpoints.
     # fmt: off
     records = (
         record("tiles", Tiles, "axes", "tilings", "weights", "unit", "posterior", "solver"),
@@ -67,7 +80,7 @@ class TileStage(Stage):
         kept_share = budget.kept_share(rows.n_rows, len(axes), table.n_outputs)
         sample_share = budget.sample_share(rows.n_rows, len(axes), table.n_outputs)
 
-        # The passes read the earlier scores once, and shrink them by the blend as they go.
+        # The coded rows hold the earlier terms' full score. Later passes shrink it as they read it.
         with rows.coded(axes, kept_share) as coded, thread_pool() as threads:
             sample = coded.kept if sample_share == 1 else coded.kept[coded.draws <= sample_share]
             note(f"Choosing tilings on {len(sample):,} rows")
@@ -116,7 +129,11 @@ class TileStage(Stage):
         return Addition(Tiles(axes, tilings, weights, unit, posterior, solver), setting.blend)
 
     def term_for_update(self, terms: Sequence[Term], new: NewValues) -> Tiles | None:
-        """Return a tile for each new level that no other term can learn."""
+        """Return a tile for each new level of a category that no other term can learn.
+
+        The levels are those of an update's rows. A model that has `Tiles` already grows those
+        instead.
+        """
         if any(isinstance(term, Tiles) for term in terms):
             return None
         no_weights = np.zeros((new.sample.y.shape[1], 0), np.float32)
@@ -130,8 +147,8 @@ class TileStage(Stage):
 def _blend_for_choosing(sample: Coded, loss: Loss) -> float:
     """Return the share of the earlier terms' score that the rows keep while tilings are chosen.
 
-    What they give up must lie within Huber's threshold. Otherwise most rows would count as
-    outliers, and a weak pattern beside a strong signal would go unseen.
+    The part of the score that is given up must lie within the threshold of Huber's loss. Otherwise
+    most rows would count as outliers, and a weak pattern beside a strong signal would go unseen.
     """
     if not isinstance(loss, Huber):
         return _BLEND_FOR_CHOOSING
@@ -142,7 +159,7 @@ def _blend_for_choosing(sample: Coded, loss: Loss) -> float:
 def _early_stopping(
     comparison: LossComparison, validation_scores: Callable[[Floats], Floats]
 ) -> Callable[[Floats], bool]:
-    """Return a function that says after each pass whether that may have gained enough to go on."""
+    """Return a function of the weights after a pass, which says whether another is worthwhile."""
     previous = None
 
     def is_improving(weights: Floats) -> bool:

@@ -1,8 +1,16 @@
-"""The term of tile neurons.
+"""The term of tile neurons, which is one of the parts whose scores add up to a model's.
 
 A *tiling* cuts a few columns into a grid, whose cells are its *tiles*. Each tile is a neuron that
 is 1 for the rows inside it, so a row lights one tile in each tiling, and its score is the sum of
 those tiles' weights. Many tilings with different grids add up to a fine, smooth function.
+
+An *axis* turns one column into small whole numbers, called *codes*. A tiling has a *cut* for each
+axis that it uses, which is (axis, scale, offset, stride) and is unused if the scale is zero::
+
+    tile = sum(((code[axis] * scale + offset) >> SHIFT) * stride) & mask
+
+``X`` has shape (n_rows, n_columns). ``X_in_range`` is a copy in which values outside the training
+range are replaced by values inside it.
 """
 
 from collections import Counter, defaultdict
@@ -41,7 +49,12 @@ class Tiles(Term):
     weights : float32 array of shape (n_outputs, n_tiles)
         In multiples of ``unit``, so that targets of any size fit into float32.
     posterior
-        The penalties and each weight's precision, which a model for prediction alone lacks.
+        The penalties and each weight's precision, which are the prior of an update with new rows. A
+        model for prediction alone lacks them.
+    follows_common_changes
+        Whether an update of this term can follow a change that all rows share.
+    learns_unseen_levels
+        Whether a fit also trains the tiles of the code that stands for unknown categories.
     """
 
     axes: tuple[Axis, ...]
@@ -58,7 +71,12 @@ class Tiles(Term):
         return self.unit * self.tilings.scores(encode(self.axes, X, X_in_range), self.weights).T
 
     def solve(self, rows: TrainingRows, prior: Prior) -> Self:
-        """Return the same tilings with the weights for these rows, after coding those."""
+        """Return the same tilings with the weights for these rows.
+
+        If the prior ``keeps_weights``, this is an update, whose prior is the present posterior.
+        Otherwise it is a ridge fit. The client keeps a ``kept_share`` of the coded rows in memory,
+        and their ``spool`` caches all of them for further passes.
+        """
         assert self.posterior
         tilings = self.tilings.constrained(self.axes, rows.columns.monotone)
         if prior.keeps_weights:
@@ -98,7 +116,10 @@ class Tiles(Term):
         )
 
     def contributions(self, X: Floats, X_in_range: Floats, reference: Floats) -> Floats:
-        """Return exact Shapley values, which are cheap since a tiling reads only a few columns."""
+        """Return exact Shapley values, which are cheap since a tiling reads only a few columns.
+
+        They have shape (n_rows, n_outputs, n_columns), and are relative to the ``reference`` row.
+        """
         codes = encode(self.axes, X, X_in_range)
         reference_codes = encode(self.axes, reference[None])
         shares = np.zeros((len(X), len(self.weights), len(reference)))
@@ -127,8 +148,9 @@ class Tiles(Term):
     ) -> Floats:
         """Return the scores of some tilings, of shape (n_coalitions, n_rows, n_outputs).
 
-        A coalition says which of the tilings' ``columns`` keep a row's values. The others take the
-        reference's.
+        ``members`` are the indices of the tilings, which all read exactly these ``columns``. Each
+        row of the mask ``coalitions`` says which of the columns keep a row's own codes. The other
+        columns take the codes of the reference row.
         """
         # The tilings are renumbered to take only their own axes.
         cuts = self.tilings.cuts[members]
@@ -142,9 +164,14 @@ class Tiles(Term):
         return scores.T.reshape(len(coalitions), codes.shape[1], -1)
 
     def to_onnx(self, X: "Value", X_in_range: "Value") -> "Value":
-        """Return `scores` as a tensor. Its 64 bits hold every product that wraps in 32."""
+        """Return `scores` as a tensor of an ONNX graph.
+
+        The graph has 64-bit integers, so its products do not wrap around as the 32-bit ones of
+        `scores` do. The masks then keep only the low bits, in which the two agree.
+        """
         from daskelm._data.codes.onnx import axis_codes
 
+        # Axes that rank values into bins have ``edges``, and go before those of categories.
         ranked_first = np.argsort([axis.edges is None for axis in self.axes], kind="stable")
         codes = axis_codes(X, X_in_range, [self.axes[index] for index in ranked_first])
         axis, scale, offset, stride = self.tilings.cuts.astype(np.int64).T
@@ -181,7 +208,7 @@ class Tiles(Term):
             require_indices(posterior.crowded_columns, n_columns)
 
     def describe(self, columns: Columns) -> Description:
-        """Say how many tiles there are, and which columns have outgrown them."""
+        """Say how many tiles there are, and which columns' new values found no room."""
         n_tilings, n_tiles = len(self.tilings), self.tilings.n_tiles
         reasons: tuple[str, ...] = ()
         if self.posterior and self.posterior.crowded_columns:

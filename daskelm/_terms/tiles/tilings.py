@@ -2,7 +2,8 @@
 
 A *tiling* is a grid over a few axes, and its cells are its *tiles*, each of which has a weight. An
 *axis* is a column whose values have been turned into small whole numbers, called *codes*. A tiling
-divides an axis's codes into *bins* as its *cut* for that axis says.
+divides an axis's codes into *bins* as its *cut* for that axis says. An axis's codes lie below its
+``n_codes``, except that missing values may have a later one, up to its ``max_code``.
 
 The user may demand that predictions only rise, or only fall, with a column. Its axis then has a
 *direction*. Such an axis comes first in a tiling and is never hashed. So for any values of the
@@ -25,7 +26,7 @@ from daskelm._math.kernels.active_set import pool_adjacent_violators
 from daskelm._terms.tiles import kernels
 from daskelm._terms.tiles.kernels import AXIS, CUT_LENGTH, OFFSET, SCALE, SHIFT, STRIDE
 
-NO_HASH = np.iinfo(np.uint32).max  # the mask of a tiling that has a tile for every cell
+NO_HASH = np.iinfo(np.uint32).max  # This is the mask of a tiling with a tile for every cell.
 
 
 @dataclass(frozen=True)
@@ -39,17 +40,19 @@ class Tilings:
     Attributes
     ----------
     cuts : uint32 array of shape (n_tilings, max_axes, 4)
-        For each axis of a tiling: the axis, scale, offset and stride. Unused ones have scale zero.
+        For each axis of a tiling: the axis, scale, offset and stride. The scale and offset are
+        fixed-point numbers with `SHIFT` fractional bits. Unused cuts have a scale of zero.
     masks : uint32 array of shape (n_tilings,)
         A tiling with too many cells has random strides, and its mask then hashes them to fewer.
     starts : int64 array of shape (n_tilings + 1,)
         Where each tiling's weights begin, and at the end the number of all tiles.
     monotone_layouts : int64 arrays of shape (n_monotone_cuts, 6)
-        While weights are solved, the sequences of them that must rise or fall, by the index of
-        their tiling. Each row is (0, size, stride, padded_n_bins, n_bins, direction). If ``grid``
-        is the tiling's weights in the shape (-1, padded_n_bins, stride), all ``grid[i, :n_bins,
-        j]`` must rise if the direction is 1, and fall if it is -1. Missing values may have a later
-        bin. Only a model with one output has layouts, and they are not stored.
+        By the index of a tiling, which sequences of its weights must rise or fall. There is a row
+        for each of its monotone axes, which is (0, size, stride, padded_n_bins, n_bins, direction).
+        If ``grid`` is the tiling's weights in the shape (-1, padded_n_bins, stride), each sequence
+        ``grid[i, :n_bins, j]`` must rise if the direction is 1, and fall if it is -1.
+        ``padded_n_bins`` is a power of two, with room for any later bin of missing values. Layouts
+        serve only to fit and check the weights of a model with one output, and are not stored.
     """
 
     cuts: Ints
@@ -85,7 +88,10 @@ class Tilings:
         return self.cuts[index], self.masks[index], self.sizes[index]
 
     def scores(self, codes: Ints, weights: Floats) -> Floats:
-        """Return the sum of the weights of each row's tiles, of shape (n_outputs, n_rows)."""
+        """Return the sum of the weights of each row's tiles, of shape (n_outputs, n_rows).
+
+        ``codes`` has shape (n_axes, n_rows), and ``weights`` has shape (n_outputs, n_tiles).
+        """
         scores = np.zeros((len(weights), codes.shape[1]))
         kernels.look_up(codes, self.cuts, self.masks, self.starts, weights, scores)
         return scores
@@ -96,11 +102,11 @@ class Tilings:
         kernels.scatter(codes, self.cuts, self.masks, self.starts, values, sums)
 
     def per_tile(self, values: Floats) -> Floats:
-        """Repeat values whose last axis runs over the tilings for each of their tiles."""
+        """Repeat each tiling's value for its tiles, from (..., n_tilings) to (..., n_tiles)."""
         return np.repeat(values, self.sizes, axis=-1)
 
     def n_bins(self, max_codes: Sequence[int]) -> Ints:
-        """Return how many bins each cut makes of its axis's codes, given each axis's greatest."""
+        """Return how many bins each cut makes, given the greatest code of each axis."""
         axis, scale, offset = self.cuts[..., AXIS], self.cuts[..., SCALE], self.cuts[..., OFFSET]
         last_bins = (np.take(max_codes, axis).astype(np.uint64) * scale + offset) >> SHIFT
         return last_bins.astype(np.int64) + 1
@@ -116,7 +122,11 @@ class Tilings:
         require(starts[0] == 0 and (last_tiles < self.sizes).all())
 
     def constrained(self, axes: Sequence[Axis], directions: Mapping[int, int]) -> "Tilings":
-        """Return the tilings with the `monotone_layouts` for these ``directions`` by column."""
+        """Return the tilings with the `monotone_layouts` for these ``directions``.
+
+        ``directions`` maps a column to 1 if predictions must rise with it, and -1 if they must
+        fall.
+        """
         direction = np.take([directions.get(axis.column, 0) for axis in axes], self.cuts[..., AXIS])
         n_bins = self.n_bins([axis.n_codes - 1 for axis in axes])
         padded_n_bins = next_power_of_two(self.n_bins([axis.max_code for axis in axes]))

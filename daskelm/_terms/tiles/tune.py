@@ -1,8 +1,11 @@
 """Tuning the tiles' penalty and the blend by the validation loss, with few fits.
 
+A model's score is a sum of *terms*. The tile term has *tilings*, which are grids over a few binned
+columns, with a weight for each *tile* of a grid. `backfit` fits those weights to rows in memory.
+
 The *blend* is the share that is kept of the score which the earlier terms give a row. The tiles'
-weights change smoothly with it and with the logarithm of their penalty. So a sample of the training
-rows is backfitted only at the four corners of a *cell* of settings, which can be done at once, and
+weights change smoothly with the blend and with the logarithm of their ridge penalty. So a sample of
+the training rows is backfitted only at the four corners of a *cell* of settings, in parallel, and
 the weights for the settings between them are interpolated. The search moves to a neighbouring cell
 while extrapolating towards it promises a gain.
 """
@@ -22,14 +25,15 @@ from daskelm._terms.tiles.tilings import Tilings
 
 # A cell spans this factor of the penalty, and half of the blend's range.
 _PENALTY_STEP = 4
-_MIN_PENALTY = 1 / 64  # With separable classes, a weaker one would always gain.
-_GAIN_FOR_A_MOVE = 5e-4  # the relative fall of the validation loss that is worth one
+_MIN_PENALTY = 1 / 64  # With separable classes, a weaker penalty would always gain.
+_GAIN_FOR_A_MOVE = 5e-4  # A move must promise this relative fall of the validation loss.
 
 # A place is a pair of positions along the penalty and the blend. A cell runs from 0 to 1 in both.
 Place = tuple[float, float]
 _CORNERS = list(product((0, 1), (0, 1)))
 _POSITIONS = 0, 0.5, 1
-_STEPS_BEYOND = {-0.5: -1, 1.5: 1}  # for positions outside a cell, the step to theirs
+# For each position outside a cell, this is the step to the neighbouring cell that holds it.
+_STEPS_BEYOND = {-0.5: -1, 1.5: 1}
 _INSIDE = list(product(_POSITIONS, _POSITIONS))
 _OUTSIDE = [*product(_STEPS_BEYOND, _POSITIONS), *product(_POSITIONS, _STEPS_BEYOND)]
 
@@ -59,7 +63,12 @@ def tune(
     seed: int,
     threads: Map,
 ) -> tuple[Setting, Backfit]:
-    """Return the best setting, and the sample's weights under it."""
+    """Return the best setting, and the tiles' weights as fitted to the ``sample`` under it.
+
+    ``sample`` has binned training rows with the earlier terms' scores, and ``comparison`` has the
+    validation rows. ``penalties`` has shape (n_tilings,). ``constant``, of shape (n_outputs,), is
+    the score towards which the blend shrinks. ``threads`` is a parallel ``map``.
+    """
     validation, loss = comparison.validation, comparison.loss
 
     def attempt(setting: Setting) -> tuple[Floats, Backfit]:
@@ -77,7 +86,7 @@ def tune(
             return np.inf
         return comparison.total_loss(np.tensordot(_corner_shares(place), scores, 1))
 
-    cell = Setting(1.0, 0.5)  # A cell is known by its lowest corner. Most tables end in this one.
+    cell = Setting(1.0, 0.5)  # A cell is known by its lowest corner. Most searches end here.
     trials: dict[Setting, tuple[Floats, Backfit]] = {}
     visited = set()
     while cell not in visited:
@@ -104,7 +113,10 @@ def _corner_shares(place: Place) -> Floats:
 
 
 def _mean_fit(shares: Floats, fits: Sequence[Backfit]) -> Backfit:
-    """Return the fits' weighted mean. They may be very large, and so are overwritten."""
+    """Return the fits' mean, weighted by ``shares``. To spare memory, they are overwritten.
+
+    The weights of each fit are in multiples of its own ``unit``.
+    """
     mean = fits[int(shares.argmax())]
     for share, fit in zip(shares.tolist(), fits, strict=True):
         if share:
