@@ -12,10 +12,12 @@ One regression's sums over its rows lie in a flat array, in this order:
   first entry is the total weight;
 - ``sum(weight * input variances)``, of length ``width``.
 
-A row's weight is the curvature of its loss, and its weighted residual is minus the gradient. A
-*table* has one column's coefficients, with shape (n_levels, n_outputs, width).
+A row's weight is the *curvature* (second derivative) of its loss, and its weighted residual is
+minus the gradient. A *table* has one column's coefficients, with shape (n_levels, n_outputs,
+width). ``levels``, of shape (n_rows,), has each row's index into a table.
 
-Throughout, ``i`` counts rows, ``j`` lanes, ``k`` outputs, and ``a``, ``b`` and ``c`` coefficients.
+Throughout, ``i`` counts rows, ``k`` outputs, and ``a``, ``b`` and ``c`` coefficients. ``j`` counts
+*lanes*, which are the regressions that are solved side by side.
 """
 
 import numpy as np
@@ -26,6 +28,7 @@ from daskelm._math.kernels.compiling import PREFETCH_DISTANCE, inlined, kernel, 
 
 _LANES = 32  # So many regressions are solved side by side, which the compiler can vectorise.
 _FLOATS_PER_CACHE_LINE = 8
+# These are the types of the compiled functions' arguments. `_ENTRIES` is that of a table.
 _IN_2D = readonly(float64, 2)
 _IN_3D = readonly(float64, 3)
 _ENTRIES = readonly(float32, 3)
@@ -84,8 +87,9 @@ def accumulate(
 ) -> None:
     """Add each row to the ``sums`` of its level, which have shape (n_levels, n_outputs, n_sums).
 
-    Row ``i`` has the vector of ``input_table[input_levels[i]]`` as its inputs. The derivatives have
-    shape (n_rows, n_outputs).
+    Row ``i`` has the vector of ``input_table[input_levels[i]]`` as its inputs. ``input_variances``
+    has the shape of that table, and is read only ``with_variances``. The derivatives have shape
+    (n_rows, n_outputs).
     """
     width = input_table.shape[2]
     inputs = np.ones(width)
@@ -111,10 +115,11 @@ def accumulate(
 
 @inlined
 def _inverse_cholesky(gram: Floats, penalties: Floats, lower: Floats, inverse: Floats) -> None:
-    """Write to ``inverse`` that of L, where ``L @ L.T`` is the Gram matrix plus the penalties.
+    """Set ``inverse`` to L's inverse, where ``L @ L.T`` is the Gram matrix plus the penalties.
 
-    Both are made a row at a time. ``lower`` is a workspace for L. Every array has a last axis over
-    `_LANES` regressions, and ``gram`` has their lower triangles.
+    L and its inverse are made a row at a time. ``lower`` is a workspace for L. Every array has a
+    last axis over `_LANES` regressions, and ``gram`` has the flat lower triangles of their Gram
+    matrices.
     """
     for a in range(len(penalties)):
         for b in range(a + 1):
@@ -153,7 +158,7 @@ def solve(
     ``max_changes``, as a root mean square.
 
     ``variances`` receives the coefficients' posterior variances for a noise of 1. The inputs'
-    variances are no evidence about the coefficients, and so do not lower those.
+    variances are no evidence about the coefficients, and so do not lower the posterior variances.
     """
     n_levels, n_outputs, width = coefficients.shape
     lanes = np.zeros((sums.shape[2], _LANES))

@@ -1,8 +1,13 @@
 """The training rows of a factorisation machine, partitioned by the levels of its largest axis.
 
-A level's ridge regression needs sums over all of its rows, and those of millions of levels would
-take gigabytes. So the rows are shuffled once, into pieces that each hold all rows of some levels.
-A task can then solve those levels by itself, and return only their entries.
+An *axis* is a column whose values are coded as levels 0, 1, 2 and so on. `Coded` rows hold those as
+``codes``, of shape (n_axes, n_rows). A `Spool` caches such rows for repeated passes, in *pieces*
+that Dask tasks read.
+
+Each level's coefficients are a ridge regression on its rows. That needs sums over all those rows,
+and the sums of millions of levels would take gigabytes. So the rows are shuffled once, into pieces
+that each hold all rows of some levels. A task can then solve those levels by itself, and return
+only their coefficients.
 
 Levels are sorted commonest first. The first `SHARED_LEVELS` may have too many rows for one piece.
 So their rows are dealt to all pieces, and their sums are added up across tasks.
@@ -23,7 +28,7 @@ from daskelm._data.rows.spool import Spool
 from daskelm._terms.rows import TrainingRows
 
 SHARED_LEVELS = 2**12
-MIN_PARTITIONED_LEVELS = 2**15  # The sums of fewer are small enough to be added up.
+MIN_PARTITIONED_LEVELS = 2**15  # The sums of fewer levels are small enough to add across tasks.
 _ROWS_PER_PIECE = 2**18
 
 
@@ -38,9 +43,10 @@ class FactorRows:
     n_levels
         The number of levels of each axis.
     partitioned_axis
-        Any axis by whose levels the rows are partitioned. Each piece is sorted by them.
+        The index of the axis by whose levels the rows are partitioned, if there is one. Each piece
+        is sorted by those levels.
     n_shared
-        How many of that axis's levels have rows in any piece.
+        How many of that axis's first levels have their rows dealt to all pieces.
     """
 
     spool: Spool
@@ -78,7 +84,7 @@ def with_axes(rows: Coded, axes: list[int]) -> Coded:
 
 
 def _split(rows: Coded, axis: int, n_shared: int, n_pieces: int) -> list[Coded]:
-    """Return the rows that belong to each piece."""
+    """Cut the rows into ``n_pieces`` parts, one for each piece of the shuffled spool."""
     levels = rows.codes[axis]
     pieces = np.where(levels < n_shared, np.arange(len(rows)), levels) % n_pieces
     rows = rows.sorted_by(pieces)

@@ -1,13 +1,20 @@
 """The stage that adds factor neurons, where they help.
 
-Two kinds of column call for them. A pair of columns may have too many combinations of levels for
+A model's score is a sum of *terms*, and a *stage* is the step of a fit that chooses one. This term,
+the *factors*, is a factorisation machine. Each level of a column has an *effect* on the score. The
+levels of a *linked* pair of columns also have vectors, whose dot product adds to the score and
+whose length is the *rank*. A *sweep* solves each column once, by a pass over the rows.
+
+Two kinds of column call for factors. A pair of columns may have too many combinations of levels for
 tiles to learn; such pairs get vectors if a quick trial shows that they interact. And a column
 may have more levels than tiles can tell apart; it gets an effect for each level. Under
 a log link, so do all columns of many levels.
 
-An *axis* is one way to code a column as whole numbers, each of which counts as a level here.
-*Tiles* are the term chosen before, which has a weight for each cell of grids over a few axes. The
-validation rows' ``base`` is the score that the earlier terms give them.
+An *axis* is one way to code a column as whole numbers, each of which counts as a level here. It has
+bin ``edges`` unless it codes a category or *identifiers*, such as customer numbers. *Tiles* are the
+term chosen before, which has a weight for each cell of grids over a few axes. The validation rows'
+``base`` is the score that the earlier terms give them. The *sample* is the random part of the
+training rows that the client holds.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -40,23 +47,29 @@ from daskelm._terms.factors.term import FURTHER_SWEEPS, USUAL_SWEEPS, FactorPost
 from daskelm._terms.factors.tune import FIRST_RANK, FactorTuner
 from daskelm._terms.stage import Addition, Stage, StageData, TableFacts
 
-_MAX_BINS = 64  # A number or a time gets so many, and a vector for each follows any smooth curve.
+# A time, or a number with fractions, gets at most this many bins. A vector for each of them is
+# enough to follow a smooth curve.
+_MAX_BINS = 64
 _MIN_LEVELS = 10  # With fewer, a tile for each level is as cheap as a vector.
-# With more sampled rows for each combination of two levels, tiles learn each by itself.
+# With more sampled rows for each combination of two levels, tiles can learn each combination.
 _MAX_ROWS_PER_COMBINATION = 20
 _MIN_ROWS_PER_LEVEL = 4  # Fewer, among all rows, cannot tell a vector from an effect.
-_CONCLUSIVE_ROWS_PER_LEVEL = 20  # With so many, the sample shows what all rows would.
-# With so many on one side, that side's vectors show in the sample however thin the other is.
+_CONCLUSIVE_ROWS_PER_LEVEL = 20  # With this many, the sample shows what all rows would.
+# If one axis of a pair has this many sampled rows per level, its vectors show in the sample however
+# few rows per level the other axis has.
 _AMPLE_ROWS_PER_LEVEL = 500
 _MIN_IDENTIFIERS = 200  # Whole numbers with fewer values are seldom identifiers.
+# A pair is *tested* for an interaction by a quick fit on the sample.
 _MAX_TESTED_PAIRS = 6
 _MAX_TESTED_SCORES = 2_000_000  # A test's time goes by the rows times the outputs.
-_MAX_UNDECIDED_PAIRS = 3  # that are tried on all rows, at six light passes each
+# A pair is *undecided* if it fails the test, but the sample is too small to rule it out. This many
+# such pairs are tested again on all rows, at six light passes each.
+_MAX_UNDECIDED_PAIRS = 3
 _MAX_RANK = 48  # A row's work grows with the square of the rank.
-_LEVELS_PER_DIMENSION = 4  # The smaller axis of a pair needs so many for each dimension.
-_WEIGHTS_PER_ROW = 1.25  # More than about one cannot be learned.
-# The solver holds the entries and their variances in float32, of two trials, of its latest state,
-# and twice of its next.
+_LEVELS_PER_DIMENSION = 4  # A pair's smaller axis needs this many levels for each unit of rank.
+_WEIGHTS_PER_ROW = 1.25  # More than about one weight for each row cannot be learned.
+# The solver holds five copies of the weights and their variances, in float32: two for the best fits
+# so far, one for its latest state, and two for the state that it is making.
 _SOLVER_BYTES_PER_WEIGHT = 5 * FLOAT_BYTES
 _TASK_BYTES_PER_WEIGHT = 2 * FLOAT_BYTES
 
@@ -68,7 +81,7 @@ class _CandidateAxis:
     Attributes
     ----------
     axis
-        One of `StageData.axes`, or a coarser one if it is a time's or has fractions.
+        One of `StageData.axes`, or a coarser one if the column holds times or fractions.
     is_discrete
         Whether it codes a category or whole numbers.
     n_levels
@@ -114,6 +127,8 @@ class FactorStage(Stage):
     """Chooses `Factors`. If the user gave a number of tilings, levels get only effects."""
 
     name = "Factor neurons"
+    # A record gives a class's tag in a file and its stored attributes, with ``key="attribute"``
+    # where the two names differ.
     # fmt: off
     records = (
         record("factors", Factors, "axes", "tables", "links", "unit", "posterior"),
@@ -123,7 +138,10 @@ class FactorStage(Stage):
     # fmt: on
 
     def cost(self, table: TableFacts) -> Cost:
-        """Return the cost if the likeliest columns do get factors, which only the fit can tell."""
+        """Return the cost if the likeliest columns do get factors, which only the fit can tell.
+
+        The table's ``examples`` are a random sample of its rows, if one has been drawn yet.
+        """
         if table.examples is None:
             return Cost()
         pair = _likeliest_pair(table, table.examples) if table.is_automatic else {}
@@ -136,14 +154,20 @@ class FactorStage(Stage):
         return _cost(table, sizes, has_vectors=bool(pair)) if sizes else Cost()
 
     def may_precede_last(self, table: TableFacts) -> bool:
+        """Return whether the factors may go before the tiles, which are then chosen again."""
         return table.is_automatic and self.cost(table) != Cost()
 
     def choose(self, data: StageData) -> Addition | None:
-        """Try pairs on the sample, then undecided ones on all rows, and fit those that remain."""
+        """Try pairs on the sample, then undecided ones on all rows, and fit those that interact.
+
+        Without such pairs, only effects are fitted. The table ``is_automatic`` unless the user gave
+        a number of tilings.
+        """
         table, candidates = data.table, list(_candidate_axes(data))
         pairs = _candidate_pairs(candidates, data) if table.is_automatic else []
-        # Under a log link, identifiers make the rows' curvatures differ by orders of magnitude, and
-        # no one penalty suits all tiles. So the levels' effects are fitted before the tiles.
+        # Under a log link, identifiers make the loss's second derivatives differ by orders of
+        # magnitude between rows, and no one penalty suits all tiles. So the levels' effects are
+        # fitted before the tiles.
         categories = [candidate for candidate in candidates if candidate.axis.edges is None]
         has_identifiers = any(category.n_levels > _MIN_IDENTIFIERS for category in categories)
         effects_precede_tiles = has_identifiers and table.has_log_link and table.is_automatic
@@ -157,8 +181,9 @@ class FactorStage(Stage):
         if data.training.sample_share < 1:
             undecided = [pair for pair in pairs if pair not in linked and _needs_more_rows(pair)]
             undecided = undecided[:_MAX_UNDECIDED_PAIRS]
-        # Tiles that were fitted amid the pairs' effects have learned those rows by heart, and would
-        # leave the vectors too little. So the vectors come first, and then new tiles.
+        # Tiles that were fitted before the vectors have learned the pairs' training rows by heart,
+        # and would leave the vectors too little to learn. So the vectors come first, and then new
+        # tiles.
         earlier = data.without_last_term or data
         if (linked or undecided) and (problem := _problem(earlier)):
             tried = _in_solving_order(with_effects, *linked, *undecided)
@@ -183,7 +208,10 @@ class FactorStage(Stage):
 def _search(
     tuner: FactorTuner, used: list[_CandidateAxis], linked: list[_Pair], table: TableFacts
 ) -> Factors | None:
-    """Return the best factors of the tuner's axes, which are those ``used``, if they help."""
+    """Return the best factors, or ``None`` if they do not lower the validation loss.
+
+    ``used`` lists the tuner's axes in its order, and the ``linked`` pairs among them get vectors.
+    """
     n_levels = sum(member.axis.max_code + 1 for member in set(chain(*linked)))
     max_rank = min(_max_rank(n_levels * table.n_outputs, table.n_rows), _useful_rank(linked))
     links = tuple((used.index(a), used.index(b)) for a, b in linked) if max_rank else ()
@@ -203,7 +231,8 @@ def _tuner(data: StageData, axes: Sequence[Axis], problem: FactorProblem) -> Ite
 def _in_solving_order(*groups: Iterable[_CandidateAxis]) -> list[_CandidateAxis]:
     """Return the groups' members once each, with those of most levels last.
 
-    A step leaves its axis best fitted to the others, which matters most to those.
+    The axis that is solved last fits the others best, and that matters most for axes of many
+    levels.
     """
     return sorted(dict.fromkeys(chain(*groups)), key=lambda member: member.axis.max_code)
 
@@ -213,7 +242,8 @@ def _candidate_axes(data: StageData) -> Iterator[_CandidateAxis]:
     level_columns = {axis.column for axis in data.axes if axis.edges is None}
     for axis in data.axes:
         has_better_axis = axis.edges is not None and axis.column in level_columns
-        if not (has_better_axis or axis.direction):  # Vectors cannot be kept monotone.
+        # A ``direction`` is a monotone constraint, to which vectors cannot be held.
+        if not (has_better_axis or axis.direction):
             (codes,) = encode([axis.limited_to(MAX_TILE_CODES)], data.sample_X)
             has_integers = is_whole(axis.column, data.table.columns, data.validation)
             yield _CandidateAxis.of(axis, codes, has_integers)
@@ -336,7 +366,10 @@ def _cost(table: TableFacts, sizes: list[int], has_vectors: bool) -> Cost:
 
 
 def _likeliest_pair(table: TableFacts, examples: Block) -> dict[int, int]:
-    """Return the two columns of most levels with about how many, if they may get vectors."""
+    """Return the two columns of most levels, each with its estimated number of levels.
+
+    The result is empty unless there are two such columns and they may get vectors.
+    """
     columns, rows = table.columns, examples[:VALIDATION_ROWS]
     counts = {}
     for column in {*columns.categories, *range(min(columns.count, MAX_CODED_COLUMNS))}:

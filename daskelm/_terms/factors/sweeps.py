@@ -8,6 +8,11 @@ ridge regression on its rows. A *sweep* solves each axis in turn, by a pass over
 
 A vector that few rows support is uncertain. Its variance adds to the penalty of the vectors with
 which it is multiplied, as in variational Bayes. So one penalty suits common and rare levels alike.
+
+Rows come as `Coded` *pieces*, which a ``spool`` caches between passes. They hold their levels as
+``codes``, and their score from the rest of the model as ``base``. A *curvature* is a second
+derivative of the loss, and serves as a row's *weight* in the regressions. A level's *sums* are what
+its regression needs of its rows: the right-hand side, the Gram matrix and the inputs' variances.
 """
 
 from collections.abc import Iterable, Sequence
@@ -27,8 +32,8 @@ from daskelm._terms.factors import kernels
 from daskelm._terms.factors.rows import FactorRows
 
 MAX_SUMS_BYTES = 2**27  # This limits one task's sums. An axis with more levels takes more passes.
-_BATCH_LEVELS = 1024  # The sums of so many stay in the cache.
-WARM_SWEEPS = 3  # So many turn random vectors towards the strongest patterns.
+_BATCH_LEVELS = 1024  # The sums of this many levels stay in the cache.
+WARM_SWEEPS = 3  # This many sweeps turn random vectors towards the strongest patterns.
 _INITIAL_VARIANCE = 0.1  # This is the prior variance of any entry, relative to the rows' noise.
 # These limits keep the regressions well posed.
 _MIN_VARIANCE = 1e-8
@@ -38,7 +43,7 @@ _WHITENING_JITTER = 1e-6  # An axis may have fewer levels than its vectors have 
 _MAX_SCORE_CHANGE = 1.0  # In a logarithm or in log odds, a longer Newton step misleads.
 _SOFTMAX_STEP_SIZE = 2 / 3  # Two classes that each take a whole step move twice too far apart.
 
-# Some levels with their entries, their variances, and the total weight of their rows.
+# This is some levels, their entries, the entries' variances, and the total weight of their rows.
 SolvedLevels = tuple[Ints, Floats, Floats, Floats]
 Link = tuple[int, int]  # These are the indices of two axes whose vectors are multiplied.
 
@@ -75,7 +80,10 @@ class FactorProblem:
     curvature: Floats
 
     def derivatives(self, rows: Coded, factor_scores: Floats) -> tuple[Floats, Floats]:
-        """Return weighted gradients and curvatures, of shape (n_rows, n_outputs) as the scores."""
+        """Return the rows' weighted gradients and curvatures, given the tables' scores.
+
+        All three have shape (n_rows, n_outputs).
+        """
         scores = rows.base.T + self.unit * factor_scores
         gradients, curvatures = weighted_derivatives(self.loss, scores, rows.Y.T, rows.weights)
         return gradients / (self.curvature * self.unit), curvatures / self.curvature
@@ -163,7 +171,7 @@ def warmed_up(
 
     axes = list(range(len(tables))) * (WARM_SWEEPS if links else 1)
     for n_steps, axis in enumerate(axes, start=1):
-        state.tables[axis][..., 1:] = 0  # Its vectors are found anew from their partners.
+        state.tables[axis][..., 1:] = 0  # These vectors are found anew from the linked axes.
         step = AxisStep(state, axis, problem, noise, is_warm_up=True)
         state, level_weights = step.solve(rows, state.prior(axis))
         if n_steps < len(axes):
@@ -191,8 +199,9 @@ def sweep(
 def _bands(n_levels: int) -> list[slice]:
     """Return the ranges of levels whose effects share a prior variance.
 
-    Levels are sorted commonest first. Any earlier tiles have already fitted most of the effects of
-    the first `MAX_TILE_CODES`, while any later ones have all of theirs left.
+    Levels are sorted commonest first. The model's *tiles*, which are look-up tables on grids, tell
+    only the first `MAX_TILE_CODES` levels apart. If tiles were fitted before, little is left of
+    those levels' effects, while the rarer levels have their whole effects left.
     """
     common = slice(0, MAX_TILE_CODES)
     return [common, slice(MAX_TILE_CODES, n_levels)] if n_levels > MAX_TILE_CODES else [common]
@@ -269,7 +278,7 @@ class AxisStep:
         return state, level_weights
 
     def zero_sums(self, n_levels: int) -> Floats:
-        """Return zeros in the shape of so many levels' sums, which `kernels` describes."""
+        """Return zeros for the sums of ``n_levels`` levels, in the layout that `kernels` gives."""
         _, n_outputs, width = self.state.tables[self.axis].shape
         return np.zeros((n_levels, n_outputs, kernels.n_sums(width)))
 
@@ -278,7 +287,7 @@ class AxisStep:
         return sums[..., self.state.tables[self.axis].shape[2]].copy()
 
     def add_rows(self, sums: Floats, places: Ints, piece: Coded) -> None:
-        """Add each row of the piece to the ``sums`` at its place, which stands for its level."""
+        """Add each row ``i`` of the piece to ``sums[places[i]]``, the sums of its level."""
         state = self.state
         links = () if self.is_warm_up else state.links
         for batch in spans(len(piece), BATCH_SCORES // len(piece.Y)):
@@ -298,9 +307,10 @@ class AxisStep:
             )
 
     def _inputs(self, codes: Ints) -> tuple[Floats, Floats, Ints]:
-        """Return a table of the rows' inputs, one of their variances, and each row's place there.
+        """Return a table of inputs, a table of their variances, and each row's index into both.
 
-        The inputs are the sum of the vectors with which the axis's own are multiplied.
+        A row's inputs are the sum of its vectors on the *partners*, the axes that are linked to
+        this one.
         """
         state, axis = self.state, self.axis
         partners = [b if a == axis else a for a, b in state.links if axis in (a, b)]
@@ -345,7 +355,9 @@ def _solve_pieces(
 ) -> Parts:
     """Return the sums of the shared levels, and a tuple of `SolvedLevels` for all others.
 
-    The pieces are those of the partitioned axis, which `FactorRows` describes.
+    The rows are partitioned by the step's axis, and each piece is sorted by it. The first
+    ``n_shared`` levels are *shared*: they may have rows in any piece. Every other level has all its
+    rows in one piece, and so can be solved here.
     """
     shared_sums, solved = step.zero_sums(n_shared), []
     for piece in pieces:

@@ -3,6 +3,12 @@
 Each level has an *effect*, which is added to the score. The levels of *linked* columns also have a
 short vector each, and the score gains the dot products of a row's linked vectors. So the term can
 predict for a pair of levels, such as a user and an item, that were never seen together.
+
+A *term* is one of the parts whose scores add up to a model's. An *axis* turns one column into whole
+numbers, called *codes*, each of which counts as a level here. The codes are a category's levels if
+the axis has no ``edges``, and otherwise bins. A level's *entries* are its effect and vector, and
+their number is the ``width``. A *sweep* solves each axis once, with the others held fixed. An
+*update* trains the fitted term further on new rows.
 """
 
 from dataclasses import dataclass, replace
@@ -28,10 +34,10 @@ from daskelm._terms.rows import TrainingRows
 if TYPE_CHECKING:
     from daskelm._math.onnx_graph import Value
 
-# From nearly the right weights. In an update, the second sweep lets a new level learn from partners
-# that were new too.
+# This many sweeps are made from nearly the right weights. In an update, the second sweep lets a new
+# level learn from linked levels that were new too.
 FURTHER_SWEEPS = 2
-USUAL_SWEEPS = 12  # from random vectors
+USUAL_SWEEPS = 12  # This many are made from random vectors.
 
 
 @dataclass(frozen=True)
@@ -41,11 +47,12 @@ class FactorPosterior:
     Attributes
     ----------
     penalties
-        For each axis, the precision of a level without rows, of shape (n_outputs, width).
+        For each axis, the ridge penalty, which is the precision of a level without rows, of shape
+        (n_outputs, width).
     precisions
         For each axis, each entry's precision divided by its penalty, `packed` into a byte.
     curvature, noise : arrays of shape (n_outputs,)
-        The loss's curvature and the variance of the error, for an average row.
+        The loss's second derivative and the variance of the error, for an average row.
     """
 
     penalties: tuple[Floats, ...]
@@ -66,6 +73,7 @@ class Factors(Term):
     links
         The pairs of axes whose vectors are multiplied.
     unit : array of shape (n_outputs,)
+        The factor from the tables' scale to that of the model's scores.
     posterior
         The prior of an update, which a model for prediction alone lacks.
     trial
@@ -86,7 +94,11 @@ class Factors(Term):
 
     @classmethod
     def of(cls, axes: tuple[Axis, ...], trial: FactorTrial, problem: FactorProblem) -> "Factors":
-        """Make the term from a solver's state, with the trial's factor on the products."""
+        """Make the term from a solver's state, with the trial's ``scales`` multiplied in.
+
+        One scale is for the effects. The other is for the products, so each vector takes its square
+        root.
+        """
         state, noise = trial.state, trial.noise
         effect_scale, product_scale = trial.scales
         tables, penalties, precisions = [], [], []
@@ -106,10 +118,13 @@ class Factors(Term):
         return self.unit * (effects + products)
 
     def solve(self, rows: TrainingRows, prior: Prior) -> "Factors":
-        """Return the factors after further sweeps over these rows, or after a new start on them."""
+        """Return the term after further sweeps over these rows, or after a new start on them.
+
+        If the prior ``keeps_weights``, this is an update. Otherwise the prior has mean zero.
+        """
         assert self.posterior
         problem = FactorProblem(rows.loss, self.unit, self.posterior.curvature)
-        # An update takes too few sweeps to repay a shuffle.
+        # An update takes too few sweeps to repay shuffling the rows by level.
         with factor_rows(rows, self.axes, may_shuffle=not prior.keeps_weights) as pieces:
             if prior.keeps_weights:
                 return self._updated(problem, pieces, rows.seed)
@@ -136,6 +151,7 @@ class Factors(Term):
         for _ in range(1 if is_exact else FURTHER_SWEEPS):
             # The axes with most levels go first, since most of what is new lies with them.
             for axis in reversed(range(len(self.axes))):
+                # With bands of one level, each level has a prior of its own.
                 prior = LevelPrior(self.tables[axis], prior_variances[axis], band_size=1)
                 state, _ = AxisStep(state, axis, problem, posterior.noise).solve(rows, prior)
         precisions = tuple(

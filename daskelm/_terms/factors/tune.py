@@ -2,10 +2,14 @@
 
 An *axis* is a column whose values are coded as levels. Each level has an *effect* on the score. The
 levels of two *linked* axes also have a vector each, whose dot product adds to the score, and whose
-length is the *rank*. A *sweep* solves each axis once, with the others held fixed.
+length is the *rank*. A *sweep* solves each axis once, with the others held fixed. A `FactorState`
+has a *table* for each axis, of shape (n_levels, n_outputs, 1 + rank): the effect, and then any
+vector. `warmed_up` makes a first state from random vectors. The rows' ``codes`` are their levels,
+and their ``base`` is their score from the rest of the model.
 
-The validation rows decide whether a link is worth having, the rank, the number of sweeps, factors
-on the effects and the dot products, and the noise variance from which the penalties follow.
+The validation rows decide whether a link is worth having, the rank, the number of sweeps, the
+*scales* by which the effects and the dot products are multiplied, and the noise variance from which
+the penalties follow.
 """
 
 from dataclasses import dataclass, replace
@@ -31,11 +35,11 @@ FIRST_RANK = 12  # This is more than most tables support, but unused dimensions 
 _TEST_RANK = 3  # This is enough to notice that a pair of axes interacts.
 _MAX_SWEEPS = 20
 _MIN_RELATIVE_GAIN = 0.005  # A sweep that adds less than this share to the gain so far is the last.
-# A dimension is dropped below the first of these `_strengths`. If all dimensions are above the
-# second, a higher rank is tried.
+# A dimension of the vectors is dropped if its entry in `_strengths` is below `_MIN_STRENGTH`. If
+# all dimensions are above `_FULL_STRENGTH`, a higher rank is tried.
 _MIN_STRENGTH = 1e-3
 _FULL_STRENGTH = 0.05
-# The effects and the dot products are each multiplied by a factor in this range. Where the rows are
+# The effects and the dot products are each multiplied by a scale in this range. Where the rows are
 # few and noisy, the penalties shrink them too much.
 _SCALE_RANGE = 0.25, 2.5
 
@@ -46,13 +50,15 @@ class FactorTrial(NamedTuple):
     Attributes
     ----------
     scales : array of shape (2,)
-        The best factors on the effects and on the dot products. The later fields include them.
+        The best multipliers of the effects and of the dot products. The fields below are computed
+        with them.
     scores : array of shape (n_outputs, n_validation_rows)
-        The whole scores, including those that the rows had without factors.
+        The whole scores, including the rows' ``base``.
     loss
         The summed loss.
     noise : array of shape (n_outputs,)
-        The variance of the errors, in the units of the `FactorProblem`.
+        The variance of the errors, in the units of the `FactorProblem`. It is about 1 without the
+        factorisation machine.
     """
 
     state: FactorState
@@ -64,7 +70,11 @@ class FactorTrial(NamedTuple):
 
 @dataclass(frozen=True)
 class FactorTuner:
-    """Fits factors to the training ``rows``, whose axes are those of the ``validation`` rows."""
+    """Fits a factorisation machine to the training ``rows``.
+
+    The ``validation`` rows have the same axes. ``problem`` has the loss, and the ``unit`` by which
+    the tables' scores are multiplied.
+    """
 
     problem: FactorProblem
     rows: FactorRows
@@ -98,7 +108,7 @@ class FactorTuner:
         return best
 
     def fit_from(self, state: FactorState) -> FactorTrial:
-        """Return the best trial of sweeps, which go on while the validation loss falls enough."""
+        """Sweep while the validation loss falls enough, and return the best state's trial."""
         loss_without_factors = self.comparison.total_loss(self.validation.base)
         best = latest = self._validated(state)
         for n_earlier_sweeps in range(_MAX_SWEEPS):
@@ -128,7 +138,7 @@ class FactorTuner:
         return warmed_up(self.problem, self.rows, links, rank, self.seed)
 
     def _validated(self, state: FactorState) -> FactorTrial:
-        """Return the state's trial, with the factors on its two parts that validate best."""
+        """Return the state's trial, with the scales that give the least validation loss."""
         rows, unit = self.validation, self.problem.unit
         parts = np.array(effects_and_products(state.tables, state.links, rows.codes))
         # The minimiser's tolerances suit a loss of about 1.
@@ -150,15 +160,16 @@ def _relaxation(noise: Floats) -> float:
     """Return the factor on a sweep's steps, as in successive over-relaxation.
 
     Amid much noise, the vectors of two axes grow towards each other only slowly, and longer steps
-    spare many passes. Where the factors leave little noise, a plain step is nearly exact already.
+    spare many passes. Where little noise is left, a plain step is nearly exact already.
     """
     return 1 + min(float(noise.mean()), 1) ** 2 / 2
 
 
 def _strengths(state: FactorState) -> Floats:
-    """Return for each dimension of the vectors the variance of its products, over the largest.
+    """Return for each dimension of the vectors the relative variance of its products.
 
-    Each dimension counts with its strongest link and output.
+    Each dimension counts with its strongest link and output. The result has shape (rank,), and is
+    divided by its greatest entry.
     """
     if not state.links:
         return np.zeros(0)
