@@ -1,7 +1,17 @@
 """Fitting a model's terms one after another, each to what the earlier ones leave.
 
-With sparse terms, the structure of every term is chosen without the validation rows, which then
-measure the errors of the whole model. Last, `solve_again` gives the terms those rows too.
+A model's *score*, its output before the inverse link function, is a sum of *terms*. The *dense*
+term is a hidden layer with its linear read-out. *Sparse* terms may follow, which look up their
+weights by a row's bins and categories. A *stage* chooses the structure of one sparse term, and to
+*solve* a term is to fit its weights. A stage returns an `Addition`: the term and a *blend*, which
+is the share of their score that the earlier terms keep.
+
+With sparse terms, every term is first fitted without the validation rows, which then measure the
+errors of the whole model. Last, `solve_again` gives the terms those rows too.
+
+A `Block` holds some rows, whose ``base`` is their score so far, with any offsets. The table's
+``scan`` has the statistics from a first pass over the rows, and its ``examples`` are a random
+sample from that pass.
 """
 
 from collections.abc import Sequence
@@ -45,9 +55,9 @@ _ALIKE = 2  # Targets whose sizes lie within this ratio are left as they are.
 class TargetScales:
     """The ``sizes``, of shape (n_outputs,), by which targets are divided, or ``None``.
 
-    Several targets share a penalty and tilings, and so are brought to one scale. Terms are solved
-    for the divided targets, in a fit and in every update, and are then multiplied back. So a model
-    always predicts in the targets' own units.
+    Several targets share a penalty and the sparse terms' structure, and so are brought to one
+    scale. Terms are solved for the divided targets, in a fit and in every update, and are then
+    multiplied back. So a model always predicts in the targets' own units.
 
     With a ``log_link``, multiplying the predictions means adding to the scores.
     """
@@ -58,7 +68,8 @@ class TargetScales:
     @classmethod
     def of(cls, sizes: Floats, options: ReadoutOptions) -> "TargetScales":
         """Return the scales for targets of these typical sizes, which are zero for constants."""
-        # A penalty that the user gave keeps its meaning, which only for ridge is free of units.
+        # A penalty that the user gave must keep its meaning. Only a ridge penalty means the same in
+        # any units of the targets.
         is_ridge = options.objective.quadratic and not options.l1_ratios.any()
         if options.alphas is not None and not is_ridge:
             return cls()
@@ -74,7 +85,7 @@ class TargetScales:
         return self if self.sizes is None else replace(self, sizes=1 / self.sizes)
 
     def divided(self, block: Block) -> Block:
-        """Return the block with its targets divided, and a ``base`` that suits those."""
+        """Return the block with its targets divided, and without a log link its ``base`` too."""
         if self.sizes is None:
             return block
         if block.base is not None and not self.log_link:
@@ -110,7 +121,8 @@ class FittedTerms:
     validated_terms
         With sparse terms, the terms as they were before they learned the validation rows.
     additions, rows
-        With sparse terms, what `solve_again` needs for a backtest. Both are for divided targets.
+        With sparse terms, what `solve_again` needs for a forecast's backtest, which refits the
+        terms on earlier rows. Both are for the targets as divided by the ``scales``.
     """
 
     terms: tuple[Term, ...]
@@ -130,6 +142,7 @@ def fit_terms(table: TrainingTable, plan: Plan) -> FittedTerms:
     if moments := table.scan and table.scan.targets:
         scales = TargetScales.of(moments.mean if loss.has_log_link else moments.deviation, options)
     if plan.stages or plan.settings.has_offset or isinstance(loss, Huber):
+        # Least squares on these working targets gives about the fit that the real loss would.
         targets = plan.dense.working_targets(table, scales.divided(table.numeric_examples))
         loss = targets.loss
     features = plan.dense.build_layer(table, plan.roles, targets)
@@ -152,6 +165,7 @@ def fit_terms(table: TrainingTable, plan: Plan) -> FittedTerms:
 
     size = size_of(table, features)
     dense = plan.dense.fit_plain(features, rows, size, plan.roles.splitter, loss)
+    # The "best model" is any but a plain ELM. Its updates need a prior for the dense weights.
     if plan.settings.is_best_model and table.has_examples:
         sample = scales.divided(table.numeric_examples.weighted())
         # The sample's rows are distinct, and each has the weight of all its duplicates.
@@ -179,7 +193,9 @@ def _fit_with_sparse_terms(
     split = split_rows(all_rows, splitter, plan.table.shares)
     dense = plan.dense.fit_start(features, targets, split, splitter, plan.table)
 
-    # Axes are the ways to read columns as codes. Identifiers may take a pass to count.
+    # An axis is one way to turn a column into the whole numbers by which sparse terms look up
+    # weights. Columns of identifiers get a further axis, which may take a pass to count their
+    # values.
     columns, examples = features.columns, table.numeric_examples
     axes = fit_axes(columns, examples.X, dense.relevance(unit_length=True))
     sample = split.training.sample
@@ -219,7 +235,11 @@ def _fit_with_sparse_terms(
 def _choose_terms(
     stages: Sequence[Stage], data: StageData
 ) -> tuple[dict[Stage, Addition], StageData]:
-    """Return the terms that help, in the order in which they are solved, and the rows with them."""
+    """Return the terms that help, in their order, and the rows with those terms' scores added.
+
+    A term that ``precedes_last`` goes before the latest term, which is then chosen again on top of
+    it. It is kept only if that lowers the validation loss.
+    """
     additions: dict[Stage, Addition] = {}
     for stage in stages:
         addition = stage.choose(data)
@@ -277,14 +297,24 @@ def _blended(terms: Sequence[Term], blend: Blend) -> tuple[Term, ...]:
 
 
 def _updatable(dense: Dense, rows: TrainingRows, plan: Plan) -> Dense:
-    """Return the dense term, ready to learn from updates."""
-    if plan.timing and plan.timing.tries_states:  # The summary is of targets without their history.
+    """Return the dense term, ready to learn from updates.
+
+    An update needs either the read-out's ``summary``, such as the Gram matrix of its rows, or the
+    posterior precision of its weights, which is estimated from a sample of the ``rows``.
+    """
+    # A forecast that may follow each series by a smoother is fitted to targets from which each
+    # series' level was taken out. Their summary cannot be added to that of an update's rows.
+    if plan.timing and plan.timing.tries_states:
         dense = replace(dense, readout=replace(dense.readout, summary=None))
     return dense.with_precision(rows)
 
 
 def _validation(rows: Block, table: TrainingTable, plan: Plan, scales: TargetScales) -> Validation:
-    """Return rows whose ``base`` is their score, in the user's own units and weights."""
+    """Return the validation rows and their scores, in the user's own units and weights.
+
+    The ``base`` of ``rows`` is the whole model's score. The returned scores lack the offsets. Rows
+    with equal ``clusters`` may have alike errors: they are of one group, or copies of one row.
+    """
     scores = rows.base - with_offsets(np.zeros(1), rows)
     rows = without_class_weights(scales.inverse.divided(replace(rows, base=None)), table.classes)
     clusters = rows.fold_key if rows.groups is None and plan.roles.dependent else rows.groups
@@ -292,7 +322,7 @@ def _validation(rows: Block, table: TrainingTable, plan: Plan, scales: TargetSca
 
 
 def without_class_weights(rows: Block, classes: Classes | None) -> Block:
-    """Return rows that solvers have read with the weights that the user gave them."""
+    """Return the rows with the user's own sample weights, by dividing out the class weights."""
     if classes is None:
         return rows
     return replace(rows, sample_weight=rows.weights / classes.weights[best_class(rows.y)])

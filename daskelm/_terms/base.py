@@ -1,13 +1,19 @@
 """What every term of a model can do.
 
-A model's score for a row is the sum of its terms' scores, plus any offset. A term has a structure
-(its neurons, tilings or pairs of columns) and weights. A `Stage` chooses the structure once. From
-then on a fit, a backtest and an update are all the same operation on different rows::
+A model's *score* for a row, its output before the inverse link function, is the sum of its terms'
+scores, plus any offset. The first term is the *dense* one, a hidden layer with its read-out. A term
+has weights and a structure, such as its neurons or its *tilings*, which are grids with a weight for
+each cell. A `Stage` chooses the structure once. From then on a fit, a forecast's backtest and an
+update with new rows are all the same operation on different rows::
 
     solve(rows, prior) = argmin  sum(weight * loss(base + term(X), y))
                                + sum(precision * (weights - prior mean)**2) / 2
 
 Here ``base`` is the score that each row has without this term.
+
+An *axis* is one way to turn a column into small whole numbers, called *codes*, by which some terms
+look up their weights. A category's values are its *levels*. A *pass* reads all rows once, a `Block`
+of them at a time.
 """
 
 from abc import ABC, abstractmethod
@@ -30,7 +36,8 @@ if TYPE_CHECKING:
     from daskelm._math.onnx_graph import Value
     from daskelm._terms.rows import TrainingRows
 
-BATCH_SCORES = 2**15  # The temporaries of `weighted_derivatives` for so many stay in the cache.
+# With batches of this many scores, the temporaries of `weighted_derivatives` stay in the cache.
+BATCH_SCORES = 2**15
 
 
 @dataclass(frozen=True)
@@ -63,11 +70,12 @@ class NewValues:
     old_columns, columns
         The model's columns before the update, and with the new levels and ranges.
     growth
-        Gives an axis codes for the new levels and for values beyond its range.
+        Its method ``grown`` gives an axis codes for new levels and for values above its range.
     axes
         The axes of all the model's terms, before the update.
     series
-        The columns that name a forecast's series, which have a state each and need no weights.
+        The columns that say which of a forecast's time series a row belongs to. Each series is
+        followed by its own smoother, so their new levels need no weights.
     sample
         A random sample of the new rows, whose ``base`` is the old model's whole score.
     loss
@@ -85,7 +93,7 @@ class NewValues:
 
 @dataclass(frozen=True)
 class SolverReport:
-    """The name of a term's solver, its number of steps, and for passes why they ended."""
+    """The name of a term's solver, its number of steps, and why it stopped if it made passes."""
 
     name: str
     n_iter: int = 1
@@ -118,7 +126,8 @@ class Term(ABC):
     from X what is safe to extrapolate, such as the weekday, and the rest from ``X_in_range``.
     """
 
-    # Whether its update can follow a change that all rows share. If none can, the dense term does.
+    # Whether updating the term can follow a change that all rows share, such as a shift of the
+    # target. If no term of a model can, the fit prepares the dense term to do so.
     follows_common_changes: ClassVar[bool] = False
 
     @abstractmethod
@@ -126,7 +135,11 @@ class Term(ABC):
         """Return the term's scores, of shape (n_rows, n_outputs)."""
 
     def added_to(self, earlier: Floats, X: Matrix, X_in_range: Floats | None = None) -> Floats:
-        """Return the score of this term and the ``earlier`` ones together, which is their sum."""
+        """Return the model's scores up to and including this term, by default a sum.
+
+        ``earlier``, of shape (n_rows, n_outputs), has the scores of the terms before this one, and
+        may be overwritten.
+        """
         earlier += self.scores(X, X_in_range)
         return earlier
 
@@ -151,7 +164,7 @@ class Term(ABC):
         """Return the term with its scores multiplied by ``factors``, of shape (n_outputs,)."""
 
     def without_fit_state(self) -> Self:
-        """Return the term without what only the rest of its first fit needed."""
+        """Return the term without the solver's working data, which only a running fit needs."""
         return self
 
     def for_prediction(self) -> Self:
@@ -159,29 +172,34 @@ class Term(ABC):
         return self
 
     def update_cost(self, n_outputs: int) -> Cost:
-        """Return the most that `solve` costs in an update, with the weights' size as its bytes."""
+        """Return the most that `solve` costs in an update.
+
+        The ``client_bytes`` of the result are the size of the term's weights.
+        """
         return Cost(passes=1)
 
     def contributions(self, X: Floats, X_in_range: Floats, reference: Floats) -> Floats:
         """Share out among the columns how the scores differ from those of a ``reference`` row.
 
-        Returns Shapley values of shape (n_rows, n_outputs, n_columns).
+        ``reference`` is a typical row of X, of shape (n_columns,). Returns Shapley values of shape
+        (n_rows, n_outputs, n_columns).
         """
         return self._shapley(self.scores, X, X_in_range, reference)
 
     def added_contributions(
         self, shares: Floats, earlier: Floats, X: Floats, X_in_range: Floats, reference: Floats
     ) -> Floats:
-        """Return the contributions to `added_to`.
+        """Return the columns' Shapley values for the scores of `added_to`.
 
-        The earlier terms have contributed ``shares``, and give the reference the score ``earlier``.
+        ``shares`` are the Shapley values of the earlier terms, in the shape of `contributions`.
+        ``earlier``, of shape (1, n_outputs), is the score that those terms give the reference row.
         """
         return shares + self.contributions(X, X_in_range, reference)
 
     def _shapley(
         self, score: Callable[..., Floats], X: Floats, X_in_range: Floats, reference: Floats
     ) -> Floats:
-        """Return the Shapley values of a function of the term's columns."""
+        """Return the Shapley values of ``score(X, X_in_range)``, over the term's own columns."""
         columns = sorted(self.column_shares)
 
         def coalition_scores(coalitions: Bools) -> Floats:
@@ -210,7 +228,7 @@ class Term(ABC):
     @property
     @abstractmethod
     def column_shares(self) -> dict[int, float]:
-        """The columns that the term reads, each with its rough share of the term."""
+        """By position in X, the columns that the term reads, each with a rough importance."""
 
     @property
     def coded_axes(self) -> tuple[Axis, ...]:
@@ -218,7 +236,10 @@ class Term(ABC):
         return ()
 
     def is_monotone(self, directions: Mapping[int, int]) -> bool:
-        """Return whether the scores only rise (1) or only fall (-1) with each of these columns."""
+        """Return whether the scores keep to the ``directions``, which are given by column.
+
+        With a direction of 1 the scores may only rise with the column, and with -1 only fall.
+        """
         return directions.keys().isdisjoint(self.column_shares)
 
     @abstractmethod
@@ -242,6 +263,9 @@ def weighted_derivatives(
     loss: Loss, scores: Floats, Y: Floats, weights: Floats, limit_steps: bool = False
 ) -> tuple[Floats, Floats]:
     """Return the loss's gradients and curvatures times the rows' weights, in the scores' shape.
+
+    A curvature is a second derivative in the score. ``scores`` and the targets ``Y`` have shape
+    (n_rows, n_outputs), and ``weights`` has shape (n_rows,).
 
     In logarithms or log odds a loss can be nearly flat, so that a Newton step would go too far.
     With ``limit_steps``, a curvature is raised where the row's own step would be too long.

@@ -1,15 +1,18 @@
 """The passes, memory and work that a step of a fit needs, as known before it runs.
 
-The dry run reports these figures, and a fit that would not fit in memory is refused by them.
+A dry run reports these figures, and a fit is refused if they exceed the memory. A Dask task works
+on one *block* of rows, and computes H, the hidden layer's outputs, for one *batch* of those rows at
+a time. After the hidden layer, a model may have *sparse terms*. They look up their weights by
+*codes*, which are the numbers of a row's bins and categories.
 """
 
 from dataclasses import dataclass, fields, replace
 
 from daskelm._data.rows.runtime import setting
 
-USUAL_WEIGHTS = 12_000_000  # of one sparse term, which make a file of 48 MB
+USUAL_WEIGHTS = 12_000_000  # This usual limit for one sparse term takes 48 MB in a file.
 _BLOCK_COPIES = 3  # A task holds its block as stored, as read, and as numbers.
-_BATCH_COPIES = 6  # It holds a batch of H, its inputs, and the products and errors made from it.
+_BATCH_COPIES = 6  # A task holds a batch of H, its inputs, and products and errors made from H.
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,8 @@ class Cost:
     temporary_bytes
         The disk space that is used between passes.
     sample_work
-        The client's work on samples, in units of the time to make one entry of H.
+        The time that the client spends tuning on random samples of the rows, in units of the time
+        to make one entry of H.
     """
 
     passes: int = 0

@@ -1,8 +1,10 @@
 """The rows on which terms are solved, whether they are in memory or are read by passes.
 
 A model's score is a sum of *terms*, such as a hidden layer's read-out or the *tiles*, which have a
-weight for each cell of some grids. To *solve* a term is to fit its weights. A row's ``base`` is its
-score without that term, and its *segment* is its part of the split, such as its fold.
+weight for each cell of some grids. To *solve* a term is to fit its weights. Rows come in `Block`
+objects, and `Rows` is a lazy Dask collection of those. A row's ``base`` is its score without that
+term. Its *segment* is its fold or period, and a *split* has one mask over the segments for training
+and one for validation.
 
 One pass draws a random sample of the training rows and the validation rows into the client's
 memory. A small table is kept there whole, and is not read again. Each row has a fixed random
@@ -36,15 +38,15 @@ from daskelm._math.arrays import FLOAT_BYTES, Bools, Floats, spans
 from daskelm._math.losses.base import Loss
 from daskelm._terms.base import Term, total_scores
 
-# Beyond these rows, time is better spent on trying more grids than on more rows for each.
+# Beyond this many rows, time is better spent on trying more grids of tiles than on a larger sample.
 MAX_SAMPLE_ROWS = 250_000
 MAX_VALIDATION_ROWS = 50_000
 _MAX_VALIDATION_BYTES = 2**25
-_FIELD_BYTES = 40  # of a row's weight, position, hashes and segment
+_FIELD_BYTES = 40  # This is the size of a row's weight, position, hashes and segment.
 # Rows in memory go to threads in about so many parts, with a length between these limits.
 _N_PARTS = 8
 _MIN_PART_ROWS, _MAX_PART_ROWS = 2**11, 2**13
-_NEARLY_ALL = 0.8  # Row counts are estimates, and a few rows too many are better than a pass.
+_NEARLY_ALL = 0.8  # A larger share becomes 1, since a few rows too many are better than a pass.
 
 
 def share_of(n_wanted: float, n_rows: float) -> float:
@@ -54,7 +56,10 @@ def share_of(n_wanted: float, n_rows: float) -> float:
 
 
 def draws(block: Block, seed: int) -> Floats:
-    """Return each row's uniform random number, which duplicates share by their hash."""
+    """Return each row's uniform random number, of shape (n_rows,).
+
+    A ``fold_key`` is a hash of a row's content, so with one, duplicate rows get the same number.
+    """
     keys = block.positions if block.fold_key is None else block.fold_key
     return uniform(keys, seed + 1)
 
@@ -68,8 +73,8 @@ def drawn(block: Block, share: float, seed: int) -> Block:
 class SampleShares:
     """The shares of the training rows and of the validation rows that the client draws.
 
-    ``n_training`` is the estimated number of all training rows. If the table is ``in_memory``, the
-    client keeps all its rows, and ``n_bytes`` counts those too.
+    ``n_training`` is the estimated number of all training rows, and ``n_bytes`` is the size of the
+    rows that the client keeps. If the table is ``in_memory``, the client keeps all its rows.
     """
 
     training: float
@@ -110,7 +115,8 @@ def values_per_row(sample: Block) -> float:
 class RowsInMemory:
     """Blocks in the client's memory, with the `apply` and `reduce` of `Rows`.
 
-    A step runs when its result is first needed, and that result is kept.
+    ``step(block, *shared)`` returns a new block, and ``kernel(block, *shared)`` returns any result
+    for one block. A step runs when its result is first needed, and that result is kept.
     """
 
     def __init__(self, make_blocks: Callable[[], list[Block]]) -> None:
@@ -132,7 +138,10 @@ class RowsInMemory:
         return RowsInMemory(lambda: self.map(step, *shared))
 
     def reduce(self, label: str, kernel: Callable[..., Any], *shared: Any) -> Any:
-        """Add up the kernel's results in order. Few are held at once, since each may be large."""
+        """Add up the kernel's results in order. Few are held at once, since each may be large.
+
+        ``label`` is ignored. In `Rows` it names the pass in progress reports.
+        """
         result = None
         for batch in spans(len(self.blocks), local_threads()):
             results = on_threads(lambda block: kernel(block, *shared), self.blocks[batch])
@@ -143,9 +152,9 @@ class RowsInMemory:
 class CodedRows(NamedTuple):
     """Rows with each value as a small whole number, its bin or level, to be read many times over.
 
-    The ``spool``, a cache in memory or on disk, has them all, in `Coded` pieces. ``kept`` is a
-    random sample in the client's memory, whose rows have these ``draws``. If the spool is in memory
-    too, that sample is all rows.
+    Those numbers are called *codes*. The ``spool``, a cache in memory or on disk, has all rows,
+    divided among `Coded` objects. ``kept`` is a random sample in the client's memory, whose rows
+    have these ``draws``. If the spool is in memory too, that sample is all rows.
     """
 
     spool: Spool
@@ -154,7 +163,10 @@ class CodedRows(NamedTuple):
 
     @classmethod
     def of(cls, spool: Spool | None, kept_parts: Sequence[tuple[Coded, Floats]]) -> "CodedRows":
-        """Join the kept rows and their draws. Without a spool, each thread gets a slice."""
+        """Join the kept rows and their draws, which come as one pair for each block.
+
+        Without a ``spool``, the kept rows become one, with a slice of them for each thread.
+        """
         coded, numbers = zip(*kept_parts, strict=True)
         kept = Coded.concatenate(coded, on_threads)
         per_thread = max(ceil(len(kept) / local_threads()), _MAX_PART_ROWS)
@@ -175,6 +187,8 @@ class TrainingRows:
         All the rows, of which there are about ``n_rows``.
     sample_blocks
         The random ``sample_share`` of them that is in memory.
+    columns
+        What each column of X holds, with any categories' levels.
     """
 
     blocks: Rows | RowsInMemory
@@ -188,7 +202,7 @@ class TrainingRows:
     tol: float
 
     def with_rows(self, block: Block, sample_share: float = 1.0) -> "TrainingRows":
-        """Return other rows in their place, all of which are in this block."""
+        """Return a copy with the same loss and limits, whose only rows are those of the block."""
         blocks = RowsInMemory.of(block)
         return replace(
             self,
@@ -224,8 +238,8 @@ class TrainingRows:
     def coded(self, axes: Sequence[Axis], kept_share: float = 0.0) -> Iterator[CodedRows]:
         """Turn the rows into codes, by one pass unless they are in memory.
 
-        Each of the ``axes`` bins one column. The client keeps this share of the rows, or all if
-        they are in its memory anyway.
+        Each of the ``axes`` turns one column into codes. The client keeps a random ``kept_share``
+        of the coded rows, or all if they are in its memory anyway.
         """
         if isinstance(self.blocks, RowsInMemory):
             yield CodedRows.of(None, total(*self.blocks.map(_all_codes, axes, self.seed)))
@@ -263,7 +277,10 @@ def _all_codes(block: Block, axes: Sequence[Axis], seed: int) -> tuple[tuple[Cod
 
 
 def _codes(block: Block, axes: Sequence[Axis], kept_share: float, seed: int) -> tuple[Coded, tuple]:
-    """Return the block's codes for the spool, and as `_all_codes` those that are kept."""
+    """Return all of the block's coded rows for the spool, and those that the client keeps.
+
+    The kept rows come with their draws, in the form that `_all_codes` returns.
+    """
     coded = Coded.of(block, axes)
     numbers = draws(block, seed) if kept_share else np.ones(len(block))
     kept = numbers <= kept_share
@@ -275,7 +292,8 @@ class SplitRows:
     """A table's rows by their role.
 
     ``validation`` holds the validation rows, or a sample of them. ``final`` are the rows of the
-    model that is kept: the training rows and all validation rows, except those of an ``eval_set``.
+    model that is kept: the training rows and all validation rows, except those that the user gave
+    as an ``eval_set``.
     """
 
     training: TrainingRows
@@ -326,7 +344,11 @@ def _as_new_rows(validation: Block, table: Block, is_training: Bools, columns: C
 
 
 def _draw(block: Block, pools: Sequence[tuple[Bools, float]], seed: int) -> Parts:
-    """Return a sample of each pool, given as its segments and a share, in a tuple of one block."""
+    """Return a sample of the block for each pool, which is a mask over the segments and a share.
+
+    Each sample is wrapped in a tuple. Adding the `Parts` of all blocks then joins the tuples of
+    each pool.
+    """
     numbers = draws(block, seed)
     block = replace(block, position=block.positions, in_eval_set=None)
     samples = [block[pool[segments(block)] & (numbers <= share)] for pool, share in pools]

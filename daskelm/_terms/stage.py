@@ -1,7 +1,14 @@
 """What every stage of a fit can do. A stage chooses the structure of one term.
 
-The dense term is always fitted first. Each further stage then looks at what the earlier terms
-leave unexplained, and adds its term only if the validation rows show a gain.
+A model's *score*, its output before the inverse link function, is a sum of *terms*. The *dense*
+term, a hidden layer with its read-out, is always fitted first. Each further stage then looks at
+what the earlier terms leave unexplained, and adds its term only if the validation rows show a gain,
+which is a fall in their loss. To *solve* a term is to fit its weights.
+
+The further terms are *sparse*: they look up their weights by *codes*, the numbers of a row's bins
+and categories. An *axis* is one way to turn a column into codes. A `Block` holds some rows, and
+`Coded` holds them as codes. In both, ``base`` is the score from the earlier terms plus any offset
+that the user gave.
 """
 
 from abc import ABC, abstractmethod
@@ -22,9 +29,12 @@ from daskelm._terms.base import NewValues, Term
 from daskelm._terms.cost import Cost
 from daskelm._terms.rows import SampleShares, TrainingRows
 
-_SURE_GAIN = 1.5  # standard errors; with more, the small but real gains on noisy targets are lost
+# A gain is sure if it is this many standard errors above zero. A higher bar would lose the small
+# but real gains on noisy targets.
+_SURE_GAIN = 1.5
 SURE_GAIN_AMONG_MANY = 3  # Where several candidates are tested, chance favours one of them.
-_LARGE_GAIN = 0.01  # a share of the loss
+_LARGE_GAIN = 0.01  # This is a share of the loss.
+# These limit the straight pieces of a piecewise linear curve.
 _ROWS_PER_PIECE = 50
 _MAX_PIECES = 24
 
@@ -36,19 +46,22 @@ class TableFacts:
     Attributes
     ----------
     examples
-        The scan's random sample as numbers, or ``None`` before the scan.
+        A random sample of the rows, as numbers. It is ``None`` before the fit's first pass over the
+        data, which draws it.
     shares
-        How many rows the client will hold.
+        The shares of the training and validation rows that the client will hold in memory.
     n_tilings
-        The number of tilings that the user asked for, or ``None`` to leave the choice to us.
+        The number of grids that the user asked for in the tile term, which has a weight for each of
+        their cells. ``None`` leaves the choice to us.
     is_automatic
         Whether the user left the choice of terms to us.
     has_few_events
         Whether all but a few rows have one class or target, so that validation can tell little.
     rows_are_dependent
-        Whether the rows of a segment tell about each other, as those of a group or a period do.
+        Whether rows that are held out together are dependent, as those of a group or a period are.
     holds_out_copies
-        Whether many rows repeat another, and are held out together with it.
+        Whether the table has many duplicate rows, and validation keeps all copies of a row
+        together.
     is_solved_again
         Whether the terms will be solved once more, with the validation rows.
     """
@@ -76,7 +89,8 @@ class StageData:
     axes
         The ways to read the table's columns as codes, with all their levels.
     sample_X
-        The inputs of ``training.sample``, for a look that needs no scores.
+        The inputs of ``training.sample``, which can be read without computing that sample's
+        ``base``.
     constant
         The best constant score for each output, on top of any offsets.
     without_last_term
@@ -94,10 +108,10 @@ class StageData:
 
 @dataclass(frozen=True)
 class Blend:
-    """Shrinks the earlier terms' score towards a ``constant``, keeping this ``share`` of the rest.
+    """Shrinks the earlier terms' score to ``share * score + (1 - share) * constant``.
 
-    A later term may explain part of the signal better than the earlier ones did. It can take that
-    part over only if they give it up. Offsets are not shrunk.
+    ``constant`` has shape (n_outputs,). A later term may explain part of the signal better than the
+    earlier ones did. It can take that part over only if they give it up. Offsets are not shrunk.
     """
 
     share: float
@@ -124,9 +138,10 @@ class Blend:
 class Addition:
     """A stage's term, solved on the training rows, and the `Blend` share of the earlier terms.
 
-    A term that ``precedes_last`` was fitted to `StageData.without_last_term`, and that term is
-    then chosen anew on top of it. One that ``memorises`` its rows is solved last on all of them, on
-    top of the scores that they will get.
+    A term that ``precedes_last`` was fitted to `StageData.without_last_term`, and the term that was
+    left out there is then chosen anew on top of it. A term that ``memorises`` has a weight for each
+    value of an identifier. It is solved last, on the training and validation rows, on top of the
+    scores that the finished other terms predict for them.
     """
 
     term: Term
@@ -141,11 +156,12 @@ class Stage(ABC):
     Attributes
     ----------
     name
-        What the summary calls the term.
+        What a fitted model's printed summary calls the term.
     is_usual
-        Whether most tables might have the term, so that the summary says why a model has not.
+        Whether most tables might have the term. If a model lacks such a term, its summary says why.
     records, pass_records
-        How its classes are stored in a model file, and its passes' results in a checkpoint.
+        How the term's classes are stored in a model file, and how the results of its passes over
+        the rows are stored in a checkpoint.
     """
 
     name: ClassVar[str]
@@ -154,11 +170,11 @@ class Stage(ABC):
     pass_records: ClassVar[tuple[Record, ...]] = ()
 
     def cost(self, table: TableFacts) -> Cost:
-        """Return the cost of choosing and solving the term twice, which by default is slight."""
+        """Return the cost of choosing the term, solving it, and any second solve on all rows."""
         return Cost()
 
     def may_precede_last(self, table: TableFacts) -> bool:
-        """Return whether the term may go before the last one, which is then chosen again."""
+        """Return whether `choose` may return an `Addition` that ``precedes_last``."""
         return False
 
     def solver(self, table: TableFacts) -> str | None:
@@ -170,7 +186,7 @@ class Stage(ABC):
         """Return the term that best fits what the earlier ones leave, or ``None`` if none helps."""
 
     def term_for_update(self, terms: Sequence[Term], new: NewValues) -> Term | None:
-        """Return any term that an update should add to these, for values that none can learn."""
+        """Return any term that an update needs for new values that the ``terms`` cannot learn."""
         return None
 
 
@@ -180,7 +196,7 @@ def n_curve_pieces(n_rows: int) -> int:
 
 
 def is_sure_gain(gains: Floats, n_errors: float = _SURE_GAIN) -> bool:
-    """Return whether the mean of the rows' gains lies so many standard errors above zero."""
+    """Return whether the mean of the rows' gains is over ``n_errors`` standard errors above 0."""
     return bool(gains.mean() > n_errors * gains.std() / np.sqrt(len(gains)))
 
 
@@ -206,7 +222,7 @@ class LossComparison:
         return gain > error
 
     def may_be_better(self, new: Floats, old: Floats) -> bool:
-        """Return whether the loss surely falls or, as far as few rows can tell, may fall a lot."""
+        """Return whether the gain is sure, or would be large if it were one standard error more."""
         gain, error = self.gain(new, old)
         return gain > _SURE_GAIN * error or gain + error > _LARGE_GAIN
 
