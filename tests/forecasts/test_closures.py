@@ -58,3 +58,15 @@ def test_a_launch_does_not_widen_the_intervals_of_other_series(loss):
     launches = np.r_[np.zeros(37), LAST_DAY - np.array([20, 35, 50])]
     result = forecast(X, days, means * (days >= launches[series]), loss=loss)
     assert_intervals_suit_poisson_noise(result[: 37 * HORIZON])
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+def test_a_planned_launch_is_forecast_like_an_average_series(loss):
+    X, series, days, means = shops(30)
+    launches = np.zeros(30)
+    launches[::3], launches[15] = np.linspace(50, 250, 10), LAST_DAY + 5
+    X["listed"] = days >= launches[series]
+    result = forecast(X, days, means * X["listed"].to_numpy(), loss=loss)
+    before, after = np.split(result.prediction[result.id == "s15"].to_numpy(), [4])
+    assert before.max() < 15
+    assert 0.6 < after.mean() / means.mean() < 1.3

@@ -28,7 +28,7 @@ from scipy.special import expit, logit, softmax
 
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
-from daskelm._math.arrays import Floats, Ints
+from daskelm._math.arrays import Bools, Floats, Ints
 from daskelm._terms.series.forecaster import Forecaster
 from daskelm._terms.series.smoothers import Bank
 
@@ -202,6 +202,8 @@ class Mixture:
         if forecaster := self.forecasters.get(ADJUSTED):
             ways[..., ADJUSTED], errors = forecaster(series, steps)
             ways[..., ADJUSTED + 1 : -1] = forecaster.states.slow[series, 0]
+            if self._lacks_level.any():
+                ways[self._lacks_level[series], ADJUSTED:-1] = self._known_levels.mean()
             of_bank = ways[..., ADJUSTED, None]
             is_outdated = np.abs(ways - of_bank) > _MAX_SLOW_DISTANCE * errors[..., None]
             ways = np.where(is_outdated, of_bank, ways)
@@ -232,7 +234,22 @@ class Mixture:
         sizes = np.full((2, len(self.first.states), 2), np.nan)
         for way, forecaster in self.forecasters.items():
             sizes[..., way] = forecaster.error_sizes()
+        if self._lacks_level.any():
+            sizes[0, self._lacks_level] = self._known_levels.std() + np.nanmean(sizes[0])
         return sizes
+
+    @property
+    def _lacks_level(self) -> Bools:
+        """Which series the inputs have always switched off, as before a launch, if not all.
+
+        Such a series has no adjusted targets, and is taken to be an average one.
+        """
+        has_level = self.forecasters.get(ADJUSTED, self.first).states.n_values > 0
+        return ~has_level & has_level.any() & (ADJUSTED in self.forecasters)
+
+    @property
+    def _known_levels(self) -> Floats:
+        return self.forecasters[ADJUSTED].states.slow[~self._lacks_level, 0]
 
     def mixed(self, sizes: Floats) -> Floats:
         """Average a figure of the two banks, on the last axis, by their ways' weights."""
