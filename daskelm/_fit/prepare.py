@@ -177,6 +177,11 @@ def _check_offset(rows: Rows, settings: Settings) -> None:
         )
     if settings.has_offset and settings.classify and settings.readout.objective.quadratic:
         raise OptionError("For classes, `offset` is in log odds and needs `loss='log_loss'`.")
+    if settings.has_offset and settings.holidays and not settings.readout.objective.has_log_link:
+        raise OptionError(
+            "`holidays` multiply a forecast, and could not act on an `offset` that is added to it. "
+            "Make the offset an input, or give its logarithm with `loss='poisson'`."
+        )
 
 
 def _directions(settings: Settings, columns: Columns) -> dict[int, int]:

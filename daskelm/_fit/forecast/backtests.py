@@ -143,7 +143,8 @@ class Backtester:
         holiday_factors = np.ones(actual.shape)
         if holidays := self.normalisation.holidays:
             numbers = holidays.numbers(grid.axis, grid.steps)
-            holiday_factors = holidays.factors_in(actual[:, :cut], grid)[:, numbers]
+            factors = holidays.factors_in(history[..., :cut], grid, self.normalisation.coupling)
+            holiday_factors = factors[:, numbers]
             history = holidays.left_out(history, grid)
 
         length = max(next_cut - cut, 1)

@@ -242,7 +242,7 @@ def run_banks(
         rows, places = np.split(places, [history.shape[1]])
         naive.append(naive_errors(history[TARGETS], naive_period))
         if holidays:
-            factors.append(holidays.factors_in(history[TARGETS], grid))
+            factors.append(holidays.factors_in(history, grid, mixture.coupling))
             history = holidays.left_out(history, grid)
         for way, forecaster in mixture.forecasters.items():
             batch = forecaster.states_at(rows)

@@ -33,7 +33,7 @@ _MAX_CELLS_PER_ROW = 100
 _MIN_HORIZONS = 4  # A grid that is cut short for being nearly empty still spans this many.
 # An outlier lies further from a moving median than this factor times this quantile of its series'
 # deviations. With a lower quantile, a weekly peak would count as an outlier.
-_OUTLIER_FACTOR, USUAL_SHARE = 3, 0.9
+OUTLIER_FACTOR, USUAL_SHARE = 3, 0.9
 _MEDIAN_STEPS = 15
 # Smoothers count all cells alike, so one is left out if its rows have under this share of the
 # series' median weight.
@@ -159,7 +159,7 @@ def _without_outliers(values: Floats) -> Floats:
     """Return the matrix without values that lie far from a moving median, as by Hampel's filter."""
     by_step = pd.DataFrame(values.T)
     deviations = (by_step - by_step.rolling(_MEDIAN_STEPS, 1, center=True).median()).abs()
-    limits = _OUTLIER_FACTOR * deviations.quantile(USUAL_SHARE, interpolation="lower")
+    limits = OUTLIER_FACTOR * deviations.quantile(USUAL_SHARE, interpolation="lower")
     return np.where(((deviations > limits) & (limits > 0)).to_numpy().T, np.nan, values)
 
 

@@ -40,7 +40,7 @@ _SLOW_HALF_LIVES = 4.0 ** np.arange(-2, 2)  # in horizons
 _RESTART_ERRORS = 1.2
 # A slow level is not used if it is so many mean absolute errors from the bank's forecast.
 _MAX_SLOW_DISTANCE = 6
-_MIN_FACTOR = 0.2  # Dividing a target by a smaller effect would only magnify its noise.
+MIN_FACTOR = 0.2  # Dividing a target by a smaller effect would only magnify its noise.
 _MIN_RATIO = 1e-6  # stands for a forecast of zero under a logarithm
 _MAX_LOG_ODDS = 4.0  # by which a series may differ from the static terms
 _HUBER_THRESHOLD = 3.0
@@ -111,7 +111,7 @@ class Coupling:
         """Return the state that the targets show, or NaN where they show nothing."""
         if not self.is_relative:
             return targets - effects
-        least = _MIN_FACTOR if self.kind == "multiply" else 0
+        least = MIN_FACTOR if self.kind == "multiply" else 0
         return targets / np.where(effects > least, effects, np.nan)
 
     def means(self, states: Floats, effects: Floats) -> Floats:

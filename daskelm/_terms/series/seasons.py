@@ -11,10 +11,12 @@ import numpy as np
 import pandas as pd
 from scipy.fft import irfft, rfft
 
-from daskelm._data.columns.calendar import DAY, WEEK
+from daskelm._data.columns.calendar import DAY, WEEK, YEAR
+from daskelm._data.columns.moments import divide_or_zero
 from daskelm._errors import OptionError, require
 from daskelm._math.arrays import Floats, Ints
-from daskelm._terms.series.history import CellGrid
+from daskelm._terms.series.history import OUTLIER_FACTOR, USUAL_SHARE, CellGrid, known_mean
+from daskelm._terms.series.mixture import MIN_FACTOR, Coupling
 from daskelm._terms.series.time_axis import MAX_PERIOD, MAX_WEEKLY_STEP, MIN_CYCLES, TimeAxis
 
 _MIN_STRENGTH = 0.15  # the share of the variance that a period from the data must explain
@@ -86,9 +88,9 @@ class Holidays:
     Attributes
     ----------
     names
-        The holidays that the training rows span.
+        The holidays that the training rows and the year after them span.
     factors : array of shape (n_series * n_outputs, n_holidays + 1)
-        The ratio of a series' value on each holiday to its mean a week before and a week after.
+        The ratio of a series' value on each holiday to what it would have been on another day.
         The last column, of ones, is for any other day.
     """
 
@@ -101,7 +103,8 @@ class Holidays:
         """Return the holidays within the axis, with factors for no series yet."""
         if not axis.is_dated or axis.step_length > MAX_WEEKLY_STEP:
             raise OptionError("`holidays` needs dates among the inputs, at most a week apart.")
-        names = _names_by_step(region, axis, np.arange(axis.first_step, axis.last_step + 1))
+        steps = np.arange(axis.first_step, axis.steps(np.array([axis.last_time + YEAR]))[0] + 1)
+        names = _names_by_step(region, axis, steps)
         return cls(region, tuple(sorted(set(names) - {""})), np.zeros(0))
 
     def numbers(self, axis: TimeAxis, steps: Ints) -> Ints:
@@ -113,32 +116,75 @@ class Holidays:
         """Return a history of this grid with no values on the holidays."""
         return np.where(self.numbers(grid.axis, grid.steps) < 0, history, np.nan)
 
-    def factors_in(self, values: Floats, grid: CellGrid) -> Floats:
-        """Return the ``factors`` that a history of targets shows.
+    def factors_in(self, history: Floats, grid: CellGrid, coupling: Coupling) -> Floats:
+        """Return the ``factors`` that a history shows, which may lack the grid's last steps.
 
-        ``values`` may lack the grid's last steps. Each series' own effect is shrunk towards the
-        mean of all series, which counts as one more occurrence of the holiday.
+        A holiday is compared with the same time a week before and a week after. What the other
+        inputs explain, such as a promotion on that day, is no effect of the holiday.
         """
-        axis, n_rows = grid.axis, len(values)
-        numbers = self.numbers(axis, grid.steps[: values.shape[1]])
-        week = max(round(WEEK / axis.step_length), 1)
+        targets, adjusted = history  # The latter are the targets without the inputs' effect.
+        numbers = self.numbers(grid.axis, grid.steps[: targets.shape[1]])
+        week, steps = max(round(WEEK / grid.axis.step_length), 1), np.flatnonzero(numbers >= 0)
         usual = np.pad(
-            np.where(numbers < 0, values, np.nan), [(0, 0), (week, week)], constant_values=np.nan
+            np.where(numbers < 0, adjusted, np.nan), [(0, 0), (week, week)], constant_values=np.nan
         )
-        steps = np.flatnonzero(numbers >= 0)
         before, after = usual[:, steps], usual[:, steps + 2 * week]
-        expected = (np.fmax(before, after) + np.fmin(before, after)) / 2
-        differences = values[:, steps] - expected
-        is_known = ~np.isnan(differences)
+        values = np.array([adjusted[:, steps], np.fmin(before, after), np.fmax(before, after)])
+        if not coupling.is_relative:
+            # Each value gets what the holiday's inputs add. If they all but cancel the series'
+            # level, as on a day when it is closed anyway, the holiday can show nothing.
+            added = (targets - adjusted)[:, steps]
+            least = MIN_FACTOR * np.abs(known_mean(targets))[:, None]
+            is_open = np.abs(known_mean(adjusted)[:, None] + added) >= least
+            values += np.where(is_open, added, np.nan)
+        is_known = ~np.isnan(values).any(axis=0)
         by_holiday = np.eye(len(self.names))[numbers[steps]]
-        sizes = np.where(is_known, np.abs(expected), 0) @ by_holiday
-        effects = np.nan_to_num(differences) @ by_holiday / np.where(sizes > 0, sizes, np.inf)
-        counts = (is_known @ by_holiday) * (sizes > 0) * min(axis.step_length / DAY, 1)
-        shape = n_rows // grid.n_outputs, grid.n_outputs, len(self.names)
-        counts, effects = counts.reshape(shape), effects.reshape(shape)
-        common = (counts * effects).sum(axis=0) / counts.sum(axis=0).clip(1)
-        effects = ((counts * effects + common) / (counts + 1)).reshape(n_rows, -1)
-        return np.c_[(1 + effects).clip(0), np.ones(n_rows)]
+        shape = -1, grid.n_outputs, len(self.names)
+        actual, low, high = (np.where(is_known, values, 0) @ by_holiday).reshape(
+            len(values), *shape
+        )
+        n_days = (is_known @ by_holiday).reshape(shape) * min(grid.axis.step_length / DAY, 1)
+        effects = _relative_effects(actual, low, high, n_days).reshape(len(targets), -1)
+        return np.c_[(1 + effects).clip(0), np.ones(len(targets))]
+
+
+def _relative_effects(actual: Floats, low: Floats, high: Floats, n_days: Floats) -> Floats:
+    """Return the share by which each holiday raises each series, shrunk towards that of all.
+
+    All arrays have shape (n_series, n_outputs, n_holidays). The first three are a series' sums over
+    a holiday's ``n_days``: of its values, and of the lower and the higher of each one's neighbours.
+    """
+    signs = np.sign((low + high).sum(axis=2, keepdims=True))
+    expected = (signs * (low + high) / 2).clip(0)
+    excess = signs * actual - expected
+    n_seen = np.count_nonzero(n_days, axis=2, keepdims=True).clip(1)
+    usual = expected.sum(axis=2, keepdims=True) / n_seen
+    # As in Mantel and Haenszel's pooled ratio, each series is divided by its own total.
+    totals = np.abs(actual) + 2 * expected + usual
+    common = _common_effects(divide_or_zero(excess, totals), divide_or_zero(expected, totals))
+    # The common effect counts as one more day, and as more if the series' neighbours differ much.
+    noise = divide_or_zero((high - low).sum(axis=2, keepdims=True) / n_seen, usual)
+    prior = usual * (1 / n_days.clip(1) + (2 * noise) ** 2)
+    return common + divide_or_zero(excess - common * expected, expected + prior)
+
+
+def _common_effects(excess: Floats, expected: Floats) -> Floats:
+    """Return the ratio of the sums over all series, of shape (n_outputs, n_holidays).
+
+    A few series that are unlike the rest hardly move it. A holiday that no series has shown is
+    taken to be an average one.
+    """
+    sizes = expected.sum(axis=0)
+    ratios = divide_or_zero(excess.sum(axis=0), sizes)
+    # This is one step of Huber's estimator.
+    misses = excess - ratios * expected
+    limits = OUTLIER_FACTOR * np.quantile(np.abs(misses), USUAL_SHARE, axis=0)
+    misses = misses.clip(-limits, limits)
+    ratios += divide_or_zero(misses.sum(axis=0), sizes)
+    # A ratio that may be chance is shrunk to zero, as by James and Stein.
+    ratios *= (1 - divide_or_zero(np.sum(misses**2, axis=0), (ratios * sizes) ** 2)).clip(0)
+    averages = divide_or_zero(np.vecdot(ratios, sizes), sizes.sum(axis=1))
+    return np.where(sizes > 0, ratios, averages[:, None])
 
 
 def _names_by_step(region: str, axis: TimeAxis, steps: Ints) -> list[str]:
