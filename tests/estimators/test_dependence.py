@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.linear_model import Ridge
+from sklearn.metrics import log_loss
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer
 from tests.helpers import regression, weights
@@ -182,3 +183,14 @@ def test_a_class_that_only_the_latest_rows_have_does_not_choose_the_penalty():
     y = np.where(time >= 846, 2, X[:, 0] > 0)
     model = ELMClassifier(15, loss="log_loss", random_state=0).fit(X, y, time=time)
     assert model.score(X[:846], y[:846]) > 0.9
+
+
+@pytest.mark.parametrize("seed", [0, 5, 12])
+def test_a_few_lucky_groups_do_not_make_the_probabilities_bold(seed):
+    rng = np.random.default_rng(seed)
+    traits = rng.normal(size=(2060, 3))
+    labels = traits[:, 0] + rng.normal(size=2060) > 0
+    subjects = np.r_[np.arange(60).repeat(30), 60:2060]
+    X, y = np.c_[traits[subjects], rng.normal(size=(len(subjects), 3))], labels[subjects]
+    model = ELMClassifier(random_state=seed).fit(X[:1800], y[:1800], groups=subjects[:1800])
+    assert log_loss(y[1800:], model.predict_proba(X[1800:])) < np.log(2)

@@ -20,6 +20,7 @@ A `Block` holds some rows' X, y and weights, and any offsets to their scores as 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil
 
 import numpy as np
@@ -27,7 +28,7 @@ from scipy.optimize import minimize
 
 from daskelm._data.rows.block import Block, Parts, total
 from daskelm._data.split.splitters import segments
-from daskelm._math.arrays import Floats
+from daskelm._math.arrays import TINY, Floats
 from daskelm._math.losses.base import Loss
 from daskelm._terms.dense.hidden_layer import Layer, Scorer
 from daskelm._terms.dense.options import ReadoutOptions
@@ -162,7 +163,14 @@ class RidgeStart:
         least_spread = _MIN_SPREAD * self.targets(rows).y.std() or 1.0
         spreads = centred.std(axis=(1, 2)).clip(least_spread)
         standardised = centred / spreads[:, None, None]
-        factors, _, losses = _calibrate(rows, self.targets.loss, standardised, (0, None))
+        calibrate = partial(_calibrate, rows, self.targets.loss, standardised, (0, None))
+        factors, _, losses = calibrate()
+        if rows.groups is not None:
+            # Rows whose losses are alike within each group are worth fewer independent ones.
+            deviations = losses - losses.mean()
+            by_group = np.bincount(np.unique(rows.groups, return_inverse=True)[1], deviations)
+            design_effect = by_group @ by_group / (deviations @ deviations + TINY)
+            factors, _, losses = calibrate(design_effect=max(design_effect, 1))
         return factors / spreads, losses
 
     def for_loss(self, ridge: "LeftOutScores", rows: TrainingRows) -> "LeftOutScores":
@@ -188,17 +196,21 @@ def _summarise(block: Block, start: RidgeStart) -> Parts:
 
 
 def _calibrate(
-    rows: Block, loss: Loss, models: Floats, factor_bounds: tuple[float, float | None]
+    rows: Block,
+    loss: Loss,
+    models: Floats,
+    factor_bounds: tuple[float, float | None],
+    design_effect: float = 1.0,
 ) -> tuple[Floats, Floats, Floats]:
     """Return the best factor for each model, shift for each output, and the rows' weighted losses.
 
     ``models`` has centred scores, of shape (n_models, n_rows, n_outputs). The factors, and the
     shifts' distance from the best constant, have a standard normal prior, since few validation
-    rows would make them too bold.
+    rows would make them too bold. ``design_effect`` rows count as one independent row.
     """
     constant = loss.best_constant(rows.base, rows.y, rows.weights)
     fixed = constant if rows.base is None else constant + rows.base
-    weights = rows.weights / rows.weights.mean()
+    weights = rows.weights / rows.weights.mean() / design_effect
     # Softmax is quickest with the rows side by side in memory.
     models, Y = np.ascontiguousarray(models.mT), np.asfortranarray(rows.y)
 
