@@ -122,7 +122,9 @@ class ELM(FittedELM):
             warnings.warn(message, DependenceWarning, stacklevel=2)
         return self
 
-    def backtest(self, X: Any, y: Any, *, origins: Any = None) -> pd.DataFrame:
+    def backtest(
+        self, X: Any, y: Any, *, origins: Any = None, sample_weight: Any = None, offset: Any = None
+    ) -> pd.DataFrame:
         """Fit the model anew on the rows up to each of some origins, and forecast the horizon.
 
         Parameters
@@ -135,6 +137,8 @@ class ELM(FittedELM):
         origins : int or list of times, default=None
             The last times that the fits may see, or their number. A number, by default 3, gives
             origins a horizon apart, of which the last lies a horizon before the end.
+        sample_weight, offset : arrays of shape (n_samples,), default=None
+            The rows' weights and offsets, if the fit had any and X has no column of them.
 
         Returns
         -------
@@ -146,7 +150,7 @@ class ELM(FittedELM):
         model = self._model
         column = time_column_of(model)
         time = model.columns.name(column) if model.columns.names else X[:, column]
-        rows = self._rows_as_in_training(X, y, sample_weight=None, offset=None, time=time)
+        rows = self._rows_as_in_training(X, y, sample_weight, offset, time=time)
         return pd.concat(backtest(model, rows, self._settings(), origins), ignore_index=True)
 
     def merge(self, *others: Self) -> Self:

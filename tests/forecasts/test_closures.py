@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from daskelm import ELMRegressor
 from tests.forecasts.test_models import fitted, panel
 
 N_DAYS, HORIZON = 314, 14
@@ -70,3 +71,15 @@ def test_a_planned_launch_is_forecast_like_an_average_series(loss):
     before, after = np.split(result.prediction[result.id == "s15"].to_numpy(), [4])
     assert before.max() < 15
     assert 0.6 < after.mean() / means.mean() < 1.3
+
+
+def test_a_backtest_needs_the_weights_that_hide_a_stock_out():
+    X, _, days, means = shops(5)
+    in_stock = (days <= LAST_DAY - 7) | (days > LAST_DAY)
+    y, weights = np.random.default_rng(0).poisson(means * in_stock), in_stock.astype(float)
+    model = ELMRegressor(20, tilings=8, series="id", horizon=HORIZON, random_state=0)
+    model.fit(X, y, weights, time="when")
+    result = model.backtest(X, y, origins=1, sample_weight=weights)
+    assert result.prediction.sum() == pytest.approx(result.target.sum(), rel=0.05)
+    with pytest.raises(ValueError, match="a backtest needs them too"):
+        model.backtest(X, y, origins=1)

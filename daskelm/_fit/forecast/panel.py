@@ -53,6 +53,7 @@ class Panel:
     all_rows: Rows | Block
     full_grid: CellGrid
     catalogue: Catalogue
+    has_weights: bool
 
     @property
     def axis(self) -> TimeAxis:
@@ -97,7 +98,7 @@ def read_panel(table: TrainingTable, timing: Timing, seed: int) -> Panel:
     if table.classes:
         rows = rows.apply(class_codes, table.classes)
     share, start = _part_to_hold(table, timing)
-    catalogue, sample, n_stray, stray_time = rows.reduce(
+    catalogue, sample, n_stray, stray_time, n_weighted_blocks = rows.reduce(
         "panel",
         _collect,
         timing.series,
@@ -131,6 +132,7 @@ def read_panel(table: TrainingTable, timing: Timing, seed: int) -> Panel:
         all_rows=held if is_whole else rows.apply(_within, timing.window),
         full_grid=CellGrid.of(axis, catalogue.index, axis.first_step, n_outputs, n_rows),
         catalogue=catalogue.without_varying(),
+        has_weights=n_weighted_blocks > 0,
     )
 
 
@@ -168,9 +170,10 @@ def _collect(
 
     A stray time is one outside the ``window``. The panel takes this ``share`` of the series, from
     the time ``start`` on, and at most ``size`` rows. ``series`` and ``attributes`` are the columns
-    that name a series, and those that may be constant within one.
+    that name a series, and those that may be constant within one. The last part of the result is 1
+    if the block has sample weights.
     """
-    block = block.weighted()
+    has_weights, block = block.sample_weight is not None, block.weighted()
     stray = block.time[(block.time < window[0]) | (block.time > window[1])]
     block = Block(block.X, block.y, block.sample_weight, time=block.time, offset=block.offset)
     block, catalogue, sample = _within(block, window), None, None
@@ -184,4 +187,5 @@ def _collect(
             if values is not None:
                 keys = mix(keys ^ np.ascontiguousarray(values).view(np.uint64), seed)
         sample = Sample.of(size, keys, block)
-    return Parts((catalogue, sample, len(stray), tuple(np.sort(stray)[:1].tolist())))
+    first_stray = tuple(np.sort(stray)[:1].tolist())
+    return Parts((catalogue, sample, len(stray), first_stray, int(has_weights)))

@@ -54,6 +54,8 @@ def backtest(model: Model, rows: Rows, settings: Settings, origins: Any) -> Iter
         raise OptionError("A backtest of this kind needs a regressor. See `validation_`.")
     axis, series, period = model.outlook.axis, model.outlook.series, model.outlook.naive_period
     rows = model.columns.matched(rows).apply(_with_declared_categories, model.columns)
+    if model.outlook.has_weights:
+        rows = rows.apply(_require_weights)
     end_steps = checked_rows(model, rows).reduce("span", _first_and_last_step, axis)
     frozen = model.features if settings.hidden == "frozen" else None
     seed = draw_seed(settings.random_state)
@@ -136,6 +138,12 @@ def _origins(origins: Any, first: int, last: int, axis: TimeAxis, columns: Colum
             "`origins` must lie between the first and the last time, {} and {}.".format(*ends)
         )
     return steps
+
+
+def _require_weights(block: Block) -> Block:
+    if block.sample_weight is None:
+        raise OptionError("The model was trained with weights, so a backtest needs them too.")
+    return block
 
 
 def _with_declared_categories(block: Block, columns: Columns) -> Block:

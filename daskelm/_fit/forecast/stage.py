@@ -119,7 +119,13 @@ def with_forecast(
     else:
         errors = SeriesErrors.of(panel.grid.index, naive_errors(history[TARGETS], naive_period))
     outlook = Outlook(
-        panel.axis, timing.series, panel.catalogue, naive_period, panel.has_repeated_steps, errors
+        panel.axis,
+        timing.series,
+        panel.catalogue,
+        naive_period,
+        panel.has_repeated_steps,
+        errors,
+        has_weights=panel.has_weights,
     )
     model = replace(model, outlook=outlook)
     if runs is None:

@@ -437,6 +437,7 @@ def _outlook_keys_new_in_4(outlook: Document) -> Document:
         "catalogue": None if outlook["live"] is None else _catalogue(outlook),
         "naive_period": next(iter(axis.calendar_periods), 1),
         "has_repeated_steps": False,
+        "has_weights": False,
         "errors": None,
         "growth": growth,
         "error_shares": None,

@@ -132,6 +132,8 @@ class Outlook:
         The steps in the season that the seasonal naive forecast repeats.
     has_repeated_steps
         Whether series often have several rows at one step.
+    has_weights
+        Whether the training rows had sample weights, which a new fit for a backtest then needs.
     error_shares
         The shares of the errors' variance that belong to each of the `groupings`.
     by_distance : array of shape (3, n_points)
@@ -148,6 +150,7 @@ class Outlook:
     growth: ErrorGrowth = field(default_factory=ErrorGrowth)
     error_shares: Floats | None = None
     by_distance: Floats | None = None
+    has_weights: bool = False
 
     def misplaced_times(self, X: Matrix) -> str | None:
         """Return a message if most rows are dated otherwise than the steps of training were.

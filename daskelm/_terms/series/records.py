@@ -38,7 +38,7 @@ RECORDS: tuple[Record, ...] = (
            "on_business_days", "is_regular", "first_step", "last_step", "horizon", "zone",
            "utc_offset"),
     record("outlook", Outlook, "axis", "series", "catalogue", "naive_period", "has_repeated_steps",
-           "errors", "growth", "error_shares", "by_distance"),
+           "errors", "growth", "error_shares", "by_distance", "has_weights"),
     record("series errors", SeriesErrors, "index", "naive", "scales", "rates", "lags"),
     record("error growth", ErrorGrowth, "per_step", "rate_power", "size_power", "small"),
     record("levels", Levels, "column", "index", "common", "seasons", usual="usual_time",
