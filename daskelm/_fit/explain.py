@@ -9,6 +9,8 @@ scores add up to it. The sample is a `Block`, whose ``X`` has each category's le
 zero up. X may end with columns that are derived from the user's, such as the scores of a text.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import scipy.sparse as sp
 
@@ -105,6 +107,8 @@ def _importance(model: Model, rows: Block, scores: Floats, n_total_rows: int) ->
 
     ``n_total_rows`` is how many rows to predict, over all shuffled columns together.
     """
+    if model.classes:  # The probabilities were fitted under these weights, and suit no others.
+        rows = replace(rows, sample_weight=rows.weights * model.classes.weights[best_class(rows.y)])
     if not _beats_a_constant(model, rows, scores):
         return {}
     columns = model.columns

@@ -106,3 +106,12 @@ def test_a_prediction_warns_of_a_column_once(small_blocks):
     with pytest.warns(DriftWarning) as caught:
         model.predict(X + 9 * np.eye(5)[0])
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("loss", ["log_loss", "squared_error"])
+def test_class_weights_leave_the_importances(loss):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(8000, 4))
+    y = rng.logistic(size=len(X)) < 1.5 * X[:, 0] - 4
+    model = ELMClassifier(20, loss=loss, class_weight="balanced", random_state=0).fit(X, y)
+    assert model.feature_importances_[0] > 0.8
