@@ -239,3 +239,10 @@ def test_a_forecast_has_quantiles_that_part_with_the_distance(cli):
     pd.testing.assert_frame_equal(out, model.forecast(quantiles=[0.1, 0.9]))
     widths = (out["q0.9"] - out["q0.1"]).to_numpy()
     assert widths[-1] > 1.5 * widths[0] > 0
+
+
+def test_a_few_huge_weights_do_not_narrow_the_intervals():
+    X, weights = UNIFORM_X, np.where(np.arange(3000) < 3, 1e4, 1)
+    y = X[:, 0] + np.random.default_rng(0).normal(0, 0.2, 3000) * (weights == 1)
+    lower, upper = ELMRegressor(5, random_state=0).fit(X, y, weights).predict_interval(X).T
+    assert 0.85 < np.mean((lower <= y) & (y <= upper)) < 0.95

@@ -151,6 +151,8 @@ class Residuals:
         forecast's bias. They are subtracted from the residuals, but do not change a row's key.
         """
         n_rows, n_outputs = Y.shape
+        # A few rows of huge weight would be the whole distribution, and too few to have tails.
+        weights = weights.clip(max=np.sort(weights)[-_TAIL_ROWS:][0])
         residuals = Y - predictions
         if shifts is not None:
             residuals -= shifts
