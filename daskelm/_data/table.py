@@ -28,7 +28,7 @@ from daskelm._data.scan.sample import Sample
 from daskelm._data.scan.scan import Scan, ScanRequest, scan
 from daskelm._data.split.duplicates import Repeats
 from daskelm._data.split.roles import Roles, ShapingRows
-from daskelm._data.split.splitters import EvalSetSplit, read_groups_and_time
+from daskelm._data.split.splitters import N_FOLDS, EvalSetSplit, read_groups_and_time
 from daskelm._errors import UserError
 from daskelm._math.losses.base import Loss
 
@@ -287,15 +287,25 @@ class TrainingTable:
         """How many rows are equal, and whether they are copies or are equal by chance."""
         return Repeats.of(self.scan, self.columns)
 
-    @cached_property
+    @property
     def has_few_events(self) -> bool:
         """Whether all but a few rows have one class, or one value of the target."""
+        return self.n_rare_events < _FEW_EVENTS
+
+    @property
+    def has_uninformative_eval_set(self) -> bool:
+        """Whether the rows to validate on have too few events to tune a model by."""
+        return self.eval_set is not None and self.eval_set.n_rare_events < _FEW_EVENTS / N_FOLDS
+
+    @cached_property
+    def n_rare_events(self) -> float:
+        """The number of rows without the commonest target, or infinity unless they are rare."""
         if not self.has_examples or (self.n_outputs > 1 and not self.classes):
-            return False
+            return np.inf
         codes, _ = pd.factorize(self.examples.y.ravel())
         counts = np.bincount(codes, self.examples.repeats)
         event_share = 1 - counts.max() / counts.sum()
-        return bool(event_share < _RARE_SHARE and event_share * (self.n_rows or 0) < _FEW_EVENTS)
+        return float(event_share * (self.n_rows or 0)) if event_share < _RARE_SHARE else np.inf
 
 
 def _unread(columns: Columns) -> set[int]:

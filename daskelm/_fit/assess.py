@@ -21,7 +21,7 @@ from daskelm._data.split.validation import Validation
 from daskelm._data.table import ROUGH_VALIDATION_ROWS, VALIDATION_ROWS, TrainingTable
 from daskelm._errors import Remedy
 from daskelm._fit.explain import explain, importance_only, time_column
-from daskelm._fit.forecast.errors import with_backtests, with_prior_errors
+from daskelm._fit.forecast.errors import on_eval_set, with_backtests, with_prior_errors
 from daskelm._fit.plan import MANY_DUPLICATES
 from daskelm._math.arrays import Floats, dense
 from daskelm._math.losses.logistic import best_class
@@ -72,6 +72,16 @@ def assess(
     explainer = explain if explained else importance_only
     validated = replace(model, terms=validated_terms or model.terms)
     return replace(model, explanation=explainer(validated, rows, scores))
+
+
+def with_eval_set_metrics(model: Model, table: TrainingTable) -> Model:
+    """Return a model that was fitted without the table's ``eval_set``, with its metrics on that."""
+    assert table.eval_set
+    validation = _as_predicted(model, on_eval_set(model, table.eval_set))
+    assert validation
+    unknown = _rows_of_unknown_classes(table)
+    metrics = compute_metrics(model, validation.rows, validation.scores, unknown)
+    return replace(model, validation=metrics, dependence_given=True)
 
 
 def reassess(

@@ -26,7 +26,7 @@ from daskelm._data.rows.runtime import one_core
 from daskelm._data.split.roles import Roles
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
-from daskelm._fit.assess import assess
+from daskelm._fit.assess import assess, with_eval_set_metrics
 from daskelm._fit.extremes import check_targets
 from daskelm._fit.forecast.breaks import with_breaks
 from daskelm._fit.forecast.errors import warn_of_low_last_step
@@ -61,6 +61,10 @@ def fit(rows: Rows, settings: Settings, seed: int, frozen: Features | None = Non
     if settings.tilings:
         rows = rows.in_long_blocks(_MIN_BLOCK_ROWS)
     table, plan = final_plan(*first_plan(rows, settings, seed, frozen), frozen)
+    if settings.is_best_model and table.has_uninformative_eval_set:
+        # Tuned on rows without events, the terms would learn to predict none for any new row.
+        model = fit(replace(rows, eval_set=None), settings, seed, frozen)
+        return with_eval_set_metrics(model, table)
     # With sparse terms, matrices are small and the threads work on rows. Idle BLAS threads would
     # spin between products, and take the cores from those.
     with one_core() if plan.stages else nullcontext():

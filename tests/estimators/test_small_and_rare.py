@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import log_loss, roc_auc_score
 
 from daskelm import ELMClassifier, ELMRegressor, load
 from tests.helpers import assert_onnx_agrees, regression
@@ -67,3 +67,14 @@ def test_extreme_targets_are_named_and_keep_their_total():
 def test_a_long_tail_is_not_extreme():
     X, _ = regression(3000)
     ELMRegressor(5).fit(X, np.random.default_rng(0).lognormal(size=3000))
+
+
+@pytest.mark.parametrize("n_events", [0, 3])
+def test_an_eval_set_without_events_does_not_wipe_out_the_probabilities(n_events):
+    X, y = rare_events(lambda x: 1.5 * x - 4.3)
+    held_out = 6000 + np.r_[np.flatnonzero(~y[6000:])[:1000], np.flatnonzero(y[6000:])[:n_events]]
+    model = ELMClassifier(random_state=0)
+    model.fit(X[:6000], y[:6000], eval_set=(X[held_out], y[held_out]))
+    assert model.predict_proba(X[6000:])[:, 1].sum() == pytest.approx(y[6000:].sum(), rel=0.3)
+    expected = log_loss(y[held_out], model.predict_proba(X[held_out]), labels=[False, True])
+    assert model.validation_["log_loss"] == pytest.approx(expected)

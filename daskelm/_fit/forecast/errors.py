@@ -98,7 +98,7 @@ def validated(
     shares = _error_shares(residuals[:, 0], run, keys)
     model = replace(model, outlook=replace(outlook, growth=growth, error_shares=shares))
     if table.eval_set:
-        return model, _on_eval_set(model, table.eval_set)
+        return model, on_eval_set(model, table.eval_set)
 
     naive = runs.naive
     if model.classes:
@@ -158,7 +158,7 @@ def with_prior_errors(residuals: Residuals) -> Residuals:
     )
 
 
-def _on_eval_set(model: Model, eval_set: TrainingTable) -> Validation:
+def on_eval_set(model: Model, eval_set: TrainingTable) -> Validation:
     """Return a sample of the rows that the user gave to validate on, with their scores."""
     rows = model.columns.read(eval_set.examples.block)
     if model.classes:
