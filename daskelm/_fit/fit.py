@@ -36,8 +36,7 @@ from daskelm._fit.forecast.trial import choose_normalisation
 from daskelm._fit.plan import Plan, make_plan
 from daskelm._fit.prepare import final_plan, first_plan
 from daskelm._fit.settings import Settings
-from daskelm._fit.terms import FittedTerms, fit_terms
-from daskelm._math.losses.regression import TweedieFamily
+from daskelm._fit.terms import FittedTerms, fit_terms, weights_for_totals
 from daskelm._model.model import Model
 from daskelm._model.support import support_of
 from daskelm._terms.dense.builders import layer_builder
@@ -94,7 +93,7 @@ def _follow_plan(table: TrainingTable, plan: Plan) -> Model:
     model, validation = _assemble(fitted, table, plan), fitted.validation
     if timing:
         model, validation = with_forecast(model, fitted, raw_table, plan, panel, normalisation)
-    elif validation and loss.has_log_link:
+    elif validation and loss.has_log_link and not fitted.has_matched_total:
         # A plain ELM with a given penalty stays at the optimum of its loss, whatever its total.
         if plan.stages or not settings.readout.has_fixed_penalty:
             model, validation = _matching_the_total(model, validation, table)
@@ -148,10 +147,7 @@ def _matching_the_total(
     """
     rows = table.numeric_examples[:VALIDATION_ROWS]
     means = model.loss.inverse_link(model.predictor.with_offsets(rows))
-    weights = rows.weights
-    if rows.offset is not None and isinstance(model.loss, TweedieFamily):
-        # Rows are weighted as in the loss, or the noise of a few with large offsets would decide.
-        weights = weights * np.exp((1 - model.loss.power) * (rows.offset - rows.offset.mean()))
+    weights = weights_for_totals(rows, model.loss)
     predicted_total, total = weights @ means, weights @ rows.y
     ratio = np.where(total > 0, total / predicted_total, 1)
     unsampled_share = max(1 - table.examples.repeats[:VALIDATION_ROWS].sum() / model.n_rows, 0)

@@ -22,16 +22,17 @@ import numpy as np
 from daskelm._data.codes.axes import fit_axes
 from daskelm._data.codes.coded import Coded
 from daskelm._data.codes.identifiers import with_identifiers
+from daskelm._data.columns.moments import divide_or_zero
 from daskelm._data.columns.targets import Classes
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import TrainingTable
 from daskelm._fit.plan import Plan
-from daskelm._math.arrays import Floats
+from daskelm._math.arrays import TINY, Floats
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class
-from daskelm._math.losses.regression import Huber
+from daskelm._math.losses.regression import Huber, TweedieFamily
 from daskelm._terms.base import ZERO_PRIOR, Prior, Term
 from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.options import ReadoutOptions
@@ -42,6 +43,7 @@ from daskelm._terms.dense.working_targets import WorkingTargets
 from daskelm._terms.rows import (
     RowsInMemory,
     TrainingRows,
+    plus_scores,
     plus_term_on_threads,
     plus_terms,
     split_rows,
@@ -123,6 +125,8 @@ class FittedTerms:
     additions, rows
         With sparse terms, what `solve_again` needs for a forecast's backtest, which refits the
         terms on earlier rows. Both are for the targets as divided by the ``scales``.
+    has_matched_total
+        Whether the intercepts have been moved, so that new rows get the right total.
     """
 
     terms: tuple[Term, ...]
@@ -133,6 +137,7 @@ class FittedTerms:
     additions: tuple[Addition, ...] = ()
     rows: TrainingRows | None = None
     validated_terms: tuple[Term, ...] = ()
+    has_matched_total: bool = False
 
 
 def fit_terms(table: TrainingTable, plan: Plan) -> FittedTerms:
@@ -207,6 +212,7 @@ def _fit_with_sparse_terms(
         sample_X=sample.X,
         constant=loss.best_constant(sample.base, sample.y, sample.weights),
     )
+    of_dense = data
     additions, data = _choose_terms(plan.stages, data)
     usual = [stage for stage in plan.stages if stage.is_usual and stage not in additions]
     skipped = {stage.name: "validation showed no gain" for stage in usual}
@@ -214,9 +220,12 @@ def _fit_with_sparse_terms(
     terms: tuple[Term, ...] = ()
     for step in steps:
         terms = (*_blended(terms, Blend(step.blend, data.constant)), step.term)
-    validation = _validation(data.validation, table, plan, scales)
-    del data  # It holds the scores of all sampled rows.
-    validated = scales.multiplied([term.for_prediction() for term in terms])
+    shifts = np.zeros(table.n_outputs)
+    if additions and not (loss.has_identity_link or plan.roles.dependent or table.eval_set):
+        shifts = _shifts_for_new_rows(of_dense, data.validation)
+    validation = _validation(plus_scores(data.validation, shifts), table, plan, scales)
+    del data, of_dense  # They hold the scores of all sampled rows.
+    validated = scales.multiplied([term.for_prediction() for term in shifted(terms, shifts)])
 
     # The validation rows have served, and the terms now learn them too.
     if len(terms) == 1 and loss.quadratic and not plan.timing:
@@ -227,9 +236,46 @@ def _fit_with_sparse_terms(
     if not any(term.follows_common_changes for term in terms):
         rows = split.final.apply(plus_terms, terms[1:])
         terms = (_updatable(dense_of(terms), rows, plan), *terms[1:])
+    terms = scales.multiplied(shifted(terms, shifts))
     return FittedTerms(
-        scales.multiplied(terms), loss, scales, validation, skipped, steps, split.final, validated
+        terms, loss, scales, validation, skipped, steps, split.final, validated, any(shifts)
     )
+
+
+def _shifts_for_new_rows(of_dense: StageData, validation: Block) -> Floats:
+    """Return the shift of each output's score that gives new rows the right total, or zero.
+
+    Sparse terms meet the training total partly by raising the very rows that have events. If those
+    are few, new rows then get too little. The validation rows' own events are too few to show
+    that. But the dense term's predictions for them, scaled to the training total, have far less
+    noise. ``of_dense`` has the rows with the dense term's scores, and ``validation`` with all.
+    """
+    loss, training = of_dense.training.loss, of_dense.training
+    if training.sample_share < 1:  # The sample's own events would be noisy then.
+        return np.zeros(validation.y.shape[1])
+    sample = training.sample
+    weights, shares = weights_for_totals(sample, loss), weights_for_totals(validation, loss)
+    targets = sample.y if loss.has_log_link else sample.y > 0
+    factors = (weights @ targets) / (weights @ loss.inverse_link(sample.base))
+    expected = factors * loss.inverse_link(of_dense.validation.base)
+    predicted = loss.inverse_link(validation.base)
+    means = np.array([shares @ expected, shares @ predicted]).clip(TINY)
+    variances = shares**2 @ (expected - means[0] / means[1] * predicted) ** 2
+    # A gap that may be chance is shrunk to zero, as by James and Stein.
+    sure_shares = (1 - divide_or_zero(variances, (means[0] - means[1]) ** 2)).clip(0)
+    levels = np.log(means)
+    if not loss.has_log_link and means.shape[1] == 1:  # Two classes have log odds.
+        levels -= np.log((1 - means).clip(TINY))
+    return sure_shares * (levels[0] - levels[1])
+
+
+def weights_for_totals(rows: Block, loss: Loss) -> Floats:
+    """Return the weights, which add up to one, by which predictions and targets are summed."""
+    weights = rows.weights
+    if rows.offset is not None and isinstance(loss, TweedieFamily):
+        # Rows are weighted as in the loss, or the noise of a few with large offsets would decide.
+        weights = weights * np.exp((1 - loss.power) * (rows.offset - rows.offset.mean()))
+    return weights / weights.sum()
 
 
 def _choose_terms(

@@ -78,3 +78,16 @@ def test_an_eval_set_without_events_does_not_wipe_out_the_probabilities(n_events
     assert model.predict_proba(X[6000:])[:, 1].sum() == pytest.approx(y[6000:].sum(), rel=0.3)
     expected = log_loss(y[held_out], model.predict_proba(X[held_out]), labels=[False, True])
     assert model.validation_["log_loss"] == pytest.approx(expected)
+
+
+def test_new_rows_get_the_total_that_a_few_hundred_claims_show():
+    ratios = []
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(25_000, 5))
+        rates = 1 / (1 + np.exp(5 - 1.5 * X[:, 0] - X[:, 1]))
+        claims = rng.poisson(rates[:5000])
+        model = ELMRegressor(loss="poisson", random_state=seed).fit(X[:5000], claims)
+        luck = claims.sum() / rates[:5000].sum()
+        ratios.append(model.predict(X[5000:]).sum() / rates[5000:].sum() / luck)
+    assert np.mean(ratios) == pytest.approx(1, abs=0.08)

@@ -76,12 +76,16 @@ def test_a_table_of_frequencies_is_learned_and_updated(n_cells):
         assert error < 0.5 / np.sqrt(n_cells)
 
 
-def test_tweedie_tiles_keep_the_total():
-    rng = np.random.default_rng(0)
-    X, y = regression(2000)
-    y = rng.gamma(2 * rng.poisson(np.exp(np.sin(y) - 2)), 5)
-    model = ELMRegressor(10, loss="tweedie", tilings=32, random_state=0).fit(X, y)
-    assert model.predict(X).sum() == pytest.approx(y.sum(), rel=0.02)
+def test_tweedie_tiles_keep_the_total_for_new_rows():
+    X, signal = regression(42_000)
+    means, ratios = 10 * np.exp(np.sin(signal) - 2), []
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        y = rng.gamma(2 * rng.poisson(means / 10), 5)[:2000]
+        model = ELMRegressor(10, loss="tweedie", tilings=32, random_state=seed).fit(X[:2000], y)
+        luck = y.sum() / means[:2000].sum()
+        ratios.append(model.predict(X[2000:]).sum() / means[2000:].sum() / luck)
+    assert np.mean(ratios) == pytest.approx(1, abs=0.02)
 
 
 @pytest.mark.parametrize(
