@@ -82,3 +82,13 @@ def test_tiles_find_a_weak_pattern_beside_a_strong_signal():
     model = ELMRegressor(loss="huber", random_state=0).fit(X[:9000], y[:9000])
     errors = np.abs(model.predict(X[9000:]) - truth[9000:])
     assert np.median(errors) < 0.5  # The pattern's size is 1.
+
+
+@pytest.mark.parametrize("kind", ["skewed", "rare"])
+def test_a_large_effect_in_few_rows_is_not_taken_for_outliers(kind):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(6000, 4))
+    X[:, 0] = np.exp(1.5 * X[:, 0]) if kind == "skewed" else 30 * (rng.random(6000) < 0.01)
+    means = 3 * X[:, 0] + np.sin(X[:, 1])
+    model = ELMRegressor(loss="huber", random_state=0).fit(X, rng.normal(means, 0.3))
+    assert np.sqrt(np.mean((model.predict(X) - means) ** 2)) < 0.15

@@ -91,7 +91,7 @@ class WorkingTargets:
 
 # A round clips the residuals at Huber's threshold, and so moves the pilot's scores by about that
 # much at most. The threshold shrinks as the fit improves.
-_PILOT_ROUNDS = 20
+_PILOT_ROUNDS = 40
 _PILOT_ALPHAS = np.logspace(-6, 1, 8)
 # Real errors have long tails that a fit should follow, so the threshold covers this share of them.
 _SHARE_WITHIN_THRESHOLD = 0.95
@@ -127,10 +127,14 @@ class Pilot:
         leverages = leverages.clip(max=MAX_LEVERAGE)
 
         centre = _quantile(y[:, 0], 0.5, shares)
-        scores = np.full(y.shape, centre)
-        for _ in range(_PILOT_ROUNDS):
+        scores = previous = np.full(y.shape, centre)
+        for n_rounds in range(_PILOT_ROUNDS):
             threshold = _threshold(np.abs(y - scores)[:, 0], shares)
-            clipped = y.clip(scores - threshold, scores + threshold)
+            # Without Nesterov's momentum, a rare but large effect would take hundreds of rounds.
+            # It carries a score only towards its target, or rows of high leverage would swing.
+            ahead = scores + n_rounds / (n_rounds + 2) * (scores - previous)
+            ahead = ahead.clip(np.minimum(scores, y), np.maximum(scores, y))
+            clipped, previous = y.clip(ahead - threshold, ahead + threshold), scores
             mean = shares @ clipped
             coef = filters * (components.T @ (shares[:, None] * (clipped - mean)))
             errors = (clipped - mean - components @ coef) / (1 - leverages)
