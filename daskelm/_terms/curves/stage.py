@@ -119,8 +119,10 @@ class MonotoneCurves(Term):
     def check(self, n_columns: int, n_outputs: int) -> None:
         n_ramps = len(self.columns)
         require_indices(self.columns, n_columns)
-        for values in self.starts, self.ends, self.weights[1:], self.penalties[1:]:
-            require_floats(values, n_ramps)
+        require_floats(np.array([self.starts, self.ends]), 2, n_ramps)
+        require_floats(np.array([self.weights, self.penalties]), 2, n_ramps + 1)
+        if self.precision is not None:
+            require_floats(self.precision, n_ramps + 1, n_ramps + 1)
         require(n_outputs == 1 and (self.starts != self.ends).all())
 
     def describe(self, columns: Columns) -> Description:
