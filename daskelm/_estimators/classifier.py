@@ -191,7 +191,7 @@ class ELMClassifier(ClassifierMixin, ELM):
     score = ELM.score
 
     def decision_function(self, X: Any, *, offset: Any = None) -> Any:
-        """Compute the read-out's scores.
+        """Compute the model's scores, with any offsets.
 
         Parameters
         ----------

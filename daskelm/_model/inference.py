@@ -86,7 +86,7 @@ class Interval:
         Standardises the rows for the band, if its width depends on their inputs.
     is_flat
         Whether there is a single target, whose axis is left out.
-    hard_bounds : array of shape (2, n_outputs)
+    limits : array of shape (2, n_outputs)
         The least and the greatest value to which the bounds are clipped, if there are any.
     outlook
         For a forecast, says how errors grow with the distance ahead.
@@ -97,7 +97,7 @@ class Interval:
     band: Band
     inputs: Inputs | None
     is_flat: bool
-    hard_bounds: Floats | None
+    limits: Floats | None
     outlook: Outlook | None
     levels: tuple[float, ...]
 
@@ -133,7 +133,7 @@ class Interval:
             band=band,
             inputs=model.features.layer.inputs if band.residuals.error_scale else None,
             is_flat=_is_flat(model),
-            hard_bounds=limits,
+            limits=limits,
             # The catalogue lists the series to forecast. It may be large, and is not needed here.
             outlook=replace(model.outlook, catalogue=None) if model.outlook else None,
             levels=levels,
@@ -163,8 +163,8 @@ class Interval:
             elif spreads := self.band.residuals.level_spreads:
                 widening = spreads(rows)
             bounds[batch] = self.band(predictions[batch], Z, widening, scales)
-        if self.hard_bounds is not None:
-            bounds = bounds.clip(*self.hard_bounds[..., None])
+        if self.limits is not None:
+            bounds = bounds.clip(*self.limits[..., None])
         return bounds[:, 0] if self.is_flat else bounds
 
 

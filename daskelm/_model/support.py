@@ -83,7 +83,8 @@ class Support:
     log_link
         Whether scores are the logarithms of predictions.
     shift
-        If this is set, scores are ``log(prediction + shift)``.
+        If this is set, scores are ``log(prediction + shift)``. Only some forecasts that were saved
+        in format 3 have it.
     """
 
     times: tuple[int, ...]

@@ -95,12 +95,12 @@ def with_forecast(
         with one_core():
             mixture = backtester.fit_mixture(history)
         # If no levels were taken out of the targets, the static terms have learned those too.
-        is_centred = normalisation.levels is None
+        static_has_levels = normalisation.levels is None
         if runs:
             mixture = _weighted(
-                mixture, runs, panel, _penalties(mixture, runs, panel, history), is_centred
+                mixture, runs, panel, _penalties(mixture, runs, panel, history), static_has_levels
             )
-        is_optional = is_centred and not timing.needs_states
+        is_optional = static_has_levels and not timing.needs_states
         if is_optional and not (runs and _gains(model, panel, runs, mixture)):
             mixture = None
             model = replace(model, skipped=model.skipped | {"Levels": "backtests showed no gain"})
@@ -181,7 +181,7 @@ def _penalties(mixture: Mixture, runs: Runs, panel: Panel, history: Floats) -> F
 
 
 def _weighted(
-    mixture: Mixture, runs: Runs, panel: Panel, penalties: Floats, is_centred: bool
+    mixture: Mixture, runs: Runs, panel: Panel, penalties: Floats, static_has_levels: bool
 ) -> Mixture:
     """Return the mixture with the weights under which the runs have the least error."""
     rows, coupling = panel.rows[runs.rows], mixture.coupling
@@ -194,11 +194,11 @@ def _weighted(
     means = coupling.means(runs.ways, effects[..., None])
     means[..., TARGETS] = runs.ways[..., TARGETS]  # This way knows no static terms.
     errors = (means * runs.factors[..., None] - targets[..., None]) / sizes[..., None]
-    mixture = mixture.weighted(errors, runs.distances, rows.weights, penalties, is_centred)
+    mixture = mixture.weighted(errors, runs.distances, rows.weights, penalties, static_has_levels)
     if len(panel.catalogue) * panel.grid.n_outputs <= _MAX_SERIES_WITH_TWO_BANKS:
         return mixture
     return mixture.with_one_bank().weighted(
-        errors, runs.distances, rows.weights, penalties, is_centred
+        errors, runs.distances, rows.weights, penalties, static_has_levels
     )
 
 

@@ -267,14 +267,14 @@ class Mixture:
         distances: Floats,
         row_weights: Floats,
         penalties: Floats,
-        is_centred: bool,
+        static_has_levels: bool,
     ) -> "Mixture":
         """Return the mixture whose weights minimise Huber's loss of the mixed error.
 
         ``errors``, of shape (n_forecasts, n_outputs, n_ways), come from backtests. ``distances``
         and ``row_weights`` have shape (n_forecasts,). The near weights and the far ones are not
         negative, and each add up to one. The last way, which has no state at all, gets weight only
-        if ``is_centred``: if the static terms have learned the series' levels too.
+        if ``static_has_levels``: if the static terms have learned the series' levels too.
 
         There are two ``penalties``, as shares of the squared error: on the square of the first
         way's weight, and on that of all the other ways' together.
@@ -282,7 +282,7 @@ class Mixture:
         _, n_outputs, n_ways = errors.shape
         is_used = np.full(n_ways, ADJUSTED in self.forecasters)
         is_used[TARGETS] = TARGETS in self.forecasters
-        is_used[-1] &= is_centred
+        is_used[-1] &= static_has_levels
         errors, n_used = errors[..., is_used].clip(-_MAX_ERROR, _MAX_ERROR), is_used.sum()
         design = np.einsum("id,iow->iodw", self._distance_shares(distances), errors)
         design, row_weights = design.reshape(-1, 2 * n_used), row_weights.repeat(n_outputs)
