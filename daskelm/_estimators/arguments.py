@@ -1,8 +1,9 @@
 """Reading the estimators' parameters and arguments, which a user may give in several forms.
 
 An Extreme Learning Machine (ELM) has a hidden layer and a linear output layer, the *read-out*. An
-*adaptive* layer is fitted to the targets, and not random. *Tilings* are grids with a weight for
-each cell, which may be added to it. A row's *score* is the model's output before any link function.
+*adaptive* layer is fitted to the targets, and not random. A model may also have *tilings*: grids
+over a few inputs, whose cells each add a weight to the score of the rows in them. A row's *score*
+is the model's output before any link function.
 
 An *offset* is a number that is added to a row's score. An *exposure* is the time or size over which
 a row's count arose; a model that was trained with one predicts a rate, and multiplies it by that.
@@ -102,7 +103,8 @@ def exposures_in(X: Any, model: Model) -> Any:
 def weights_in(X: Any, model: Model) -> Any:
     """Return X's column of weights, or ``None`` if the model names none or X lacks it.
 
-    A model that was trained on files remembers that column's name in its ``reading``.
+    A model that was trained on files remembers that column's name in its ``reading``, a dictionary
+    of the options with which the files were read.
     """
     return _column(X, model.reading.get("weight"))
 
@@ -126,7 +128,7 @@ def offsets_in(X: Any, offset: Any, model: Model) -> Any:
 
 def without_column(X: Any, name: str | None) -> Any:
     """Return a table of any kind without the named column, or as it is if no name is given."""
-    # The reader of a file itself leaves the offset's column out of the inputs.
+    # This serves to remove the column of offsets, which the reader of a file leaves out by itself.
     if name is None or is_path(X):
         return X
     if hasattr(X, "drop_vars"):  # xarray
@@ -151,7 +153,7 @@ def validation_data(eval_set: Any, X_val: Any, y_val: Any, weights_val: Any) -> 
         return X_val, y_val, weights_val
     if eval_set is None:
         return None
-    # As in boosting libraries, the last of several sets is the one that decides.
+    # As in boosting libraries, only the last of several sets is used to tune the model.
     if isinstance(eval_set, list) and eval_set and _is_set(eval_set[0]) and _is_set(eval_set[-1]):
         eval_set = eval_set[-1]
     if not (isinstance(eval_set, tuple | list) and len(eval_set) in _EVAL_SET_LENGTHS):
@@ -172,7 +174,7 @@ def _is_set(entry: Any) -> bool:
 def _column(X: Any, name: str | None) -> Any:
     """Return the named column of a table or of records, or ``None`` if there is none.
 
-    For a path, the name stands for the column.
+    For a path it returns the name, by which the reader of the file later loads the column.
     """
     if name is None:
         return None

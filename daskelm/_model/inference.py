@@ -122,7 +122,8 @@ class Interval:
     def _from_band(cls, model: Model, band: Band, levels: tuple[float, ...] = ()) -> "Interval":
         """Return the interval with this band, and with the parts of the model that it needs."""
         # The support has the range of the training targets. But with an exposure that range is of
-        # the rates, and with an offset it is of what the model adds. Neither bounds the targets.
+        # the rates, and with an offset it is of the targets less their offsets. Neither range
+        # bounds the targets themselves.
         support = None if model.exposure or model.has_offset else model.support
         limits = None
         if support:
@@ -156,7 +157,8 @@ class Interval:
             rows = X[batch]
             Z = self.inputs(rows) if self.inputs else None
             # ``scales`` are the usual errors of the rows' series. ``widening`` is a factor for each
-            # row, for its distance ahead or else for its categories' levels.
+            # row. In a forecast it grows with the distance ahead. Otherwise it comes from the
+            # ``level_spreads``, the sizes of the errors for some values of categorical inputs.
             scales = widening = None
             if self.outlook:
                 scales, widening = self.outlook.error_sizes(rows, predictions[batch])
@@ -184,8 +186,8 @@ def _residuals(model: Model, wanted: str) -> Residuals:
     if model.residuals is None:
         raise UserError(
             f"This model has no held-out residuals, so it gives no {wanted}: it comes from an "
-            "earlier release, or its fit sampled or held out no rows.",
-            "Train it again, with `alpha='auto'` and a layer of its own.",
+            "earlier release, or its fit kept no rows to validate on.",
+            "Train it again, with `alpha='auto'` and a hidden layer that is not frozen.",
         )
     return model.residuals
 
@@ -205,7 +207,8 @@ def on_count_scale(model: Model, rows: Block, scores: Floats) -> tuple[Block, Fl
 
 def transform(block: Block, layer: Layer, sparse: bool) -> Matrix:
     """Return H, the hidden layer's outputs, as a NumPy array or a ``sparse`` one."""
-    # A layer gives H in two parts: sparse inputs on the left, and all other columns on the right.
+    # A layer gives H in two parts. On the left are the inputs themselves, if they are a sparse
+    # matrix, and on the right the neurons' outputs and all other columns.
     if not sparse:
         return layer(block.X).toarray()
     H = layer(block.X, sparse=True)
@@ -248,6 +251,7 @@ def loo_predict(
             "on this row with this weight, or it interpolates the row and needs a larger alpha."
         )
     Y = block.y if block.offset is None else block.y - block.offset[:, None]
+    # Like all scores, these are clipped to about the range of the training targets.
     scores = predictor.clipped(left_out(Y, predictor(block.X), leverages))
     outputs = output(with_offsets(scores, block))
     return (outputs.T * block.weights).T if has_exposures else outputs

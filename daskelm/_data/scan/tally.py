@@ -4,8 +4,10 @@ Whether a column is a number, a date or a category can be decided only once all 
 Until then a `Tally` keeps each distinct text with its count. A *word* is a text that spells no
 missing value, boolean, plain number or ISO date. A *notation* says how words such as "$1,200" or
 "31/01/2024" can be read as *quantities*, which are numbers or times, after all. An *amount* is a
-number with a unit or grouped digits. A column is *typed* if its dtype is numeric, boolean or a
-time. `Cells` holds any other column as its distinct ``spellings``, with each row's index into them.
+number with a unit or grouped digits. A cell is *typed* if it came as a number, a boolean or a time,
+and not as text. So is a column with such a dtype. `Cells` holds any other column as its distinct
+``spellings``, and in ``rows`` each row's index into them. Its ``values`` are the spellings' numbers
+or times, and its ``numbers`` are those of the rows.
 """
 
 from contextlib import suppress
@@ -272,6 +274,7 @@ def _has_much_prose(texts: pa.Array) -> bool:
 
 
 def _too_many_values(name: str, limit: str) -> UserError:
+    """Return the error for a column beyond a limit, which advises the user to drop the column."""
     return UserError(f"Column {name!r} has more than {limit}, which is the limit.", LEAVE_OUT)
 
 
@@ -279,7 +282,8 @@ def _refuse_written_quantities(tally: Tally) -> None:
     """Raise a `UserError` if a column's many words are amounts, dates or durations.
 
     Finding a notation needs all distinct texts in memory, and their number could grow with the
-    number of rows.
+    number of rows. So the error advises the user to state the format, with which each block can be
+    parsed by itself.
     """
     notation = replace(tally, complete=True).notation
     if notation != PLAIN:

@@ -23,12 +23,13 @@ from daskelm._math.arrays import Floats, Ints, dense
 # If a smaller share of the rows repeat an earlier one, it matters little whether they are copies.
 _MIN_RELEVANT_SHARE = 0.02
 MIN_LARGE_SHARE = 0.05  # A smaller share of the rows hardly sways what validation finds.
-# Inputs are *ambiguous* if they occur with several targets. Even among copies, this share may be.
+# Inputs are *ambiguous* if they occur with several targets. Even among true copies, this share may
+# be ambiguous, as by mistakes in the labels.
 _MAX_AMBIGUOUS_SHARE = 0.2
 # Inputs count as equal by coincidence if independent columns would give this share of the equal
 # pairs of rows. It is below 1, since columns are seldom independent.
 _MIN_SHARE_BY_CHANCE = 0.5
-_MAX_SHARE_OF_ONE_ROW = 0.5 / N_FOLDS  # A row that fills half a fold is sure to recur.
+_MAX_SHARE_OF_ONE_ROW = 0.5 / N_FOLDS  # A row that fills half a fold will recur in new data too.
 _MAX_CHECKED_COLUMNS = 64  # Further columns could only make a coincidence less likely.
 _FOLD_SEED_OFFSET = 3  # This keeps the hash for folds apart from the other hashes of a row.
 
@@ -90,7 +91,7 @@ class Repeats:
 
     @property
     def many_copies(self) -> bool:
-        """Whether so many rows belong together that leaving out single rows would mislead."""
+        """Whether so many rows belong together that leave-one-out validation would mislead."""
         return self.are_tallied or (not self.coincide and self.share >= MIN_LARGE_SHARE)
 
 
@@ -127,8 +128,8 @@ class FoldKeys:
     Attributes
     ----------
     with_targets
-        Whether targets are hashed too. That is done only if the inputs do not tell the rows apart,
-        so that as a rule a change of the targets' unit moves no row to another fold.
+        Whether targets are hashed too. That is done only if `Repeats` has ``several_targets``, so
+        that as a rule multiplying the targets by a constant moves no row to another fold.
     hashes, numbers
         The sorted hashes of the rows that have consecutive numbers, and those numbers.
     """
@@ -144,8 +145,9 @@ class FoldKeys:
     ) -> "FoldKeys | None":
         """Return the keys, or ``None`` if the copies of one row would swamp their fold.
 
-        ``sample`` holds distinct rows as numbers. ``repeats`` says how often each of them occurs,
-        and ``strata`` has its class or its target. Both have shape (n_rows,).
+        ``sample`` holds distinct rows, whose X is a numeric matrix. ``repeats`` says how often each
+        of them occurs, and ``strata`` has its class or its target. Both have shape (n_rows,). Up to
+        `MAX_BALANCED` rows of the rarest strata are dealt to the folds in turn.
         """
         hashes, first_rows, inverse = np.unique(
             _row_hashes(sample, seed, with_targets), return_index=True, return_inverse=True
@@ -158,13 +160,14 @@ class FoldKeys:
         return cls(seed, with_targets, hashes[rarest], ranks.astype(np.uint64))
 
     def mark(self, block: Block) -> Block:
-        """Return a block of numbers with each row's ``fold_key`` set."""
+        """Return the block, whose X must be numeric, with each row's ``fold_key`` set."""
         hashes = _row_hashes(block, self.seed, self.with_targets)
         places = pd.Index(self.hashes).get_indexer(hashes)
         return replace(block, fold_key=np.where(places < 0, hashes, self.numbers[places]))
 
 
 def _row_hashes(block: Block, seed: int, with_targets: bool) -> Ints:
+    """Return a hash of each row's inputs, or of its inputs and its target together."""
     hashes = hash_rows(block.X, seed)
     if with_targets:
         hashes = example_keys(hashes, block.y, seed)

@@ -112,7 +112,9 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
     # This stand-in for the axis only copies the time column into each row's `time`.
     table = table.restated(TimeAxis(column, is_dated, 0, 1).mark)
     sample = table.numeric_examples
-    tries_states = settings.is_best_model  # A plain ELM, which is one hidden layer, has none.
+    # The "best model" is the default one, with all its terms. A plain ELM, which is only a hidden
+    # layer and its read-out, has no states.
+    tries_states = settings.is_best_model
     window = usual_window(sample.time) if tries_states else (-np.inf, np.inf)
     sample = sample[(window[0] <= sample.time) & (sample.time <= window[1])]
 
@@ -127,6 +129,7 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
 
     axis = _axis(sample, sampled, column, is_dated, n_rows)
     if column is not None and column in columns.converted_times:
+        # The times have a zone. If their steps ignore daylight saving, the axis must do so too.
         axis = axis.or_in_elapsed_time(
             sample.time, columns.converted_times[column].zone or "UTC", n_rows
         )
@@ -141,6 +144,7 @@ def timed(table: TrainingTable, settings: Settings, seed: int) -> tuple[Training
     span, spacing = np.ptp(sample.time), axis.shortest_step
     has_series_or_groups = settings.is_forecast or bool(series) or sample.groups is not None
     shows_dependence = has_series_or_groups or is_autocorrelated(sample)
+    # A frozen hidden layer comes from an earlier fit, and can take no further inputs.
     if shows_dependence and is_dated and column is not None and settings.hidden != "frozen":
         table = replace(table, columns=_with_calendar(columns, column, span, spacing))
     table = replace(table, columns=with_trends(table, forward, seed, tries_states))
@@ -214,7 +218,11 @@ def _cuts(times: Floats, axis: TimeAxis, forward: ForwardSplit, n_series: int) -
 
 
 def _cost(table: TrainingTable, panel_rows: int, tries_states: bool) -> Cost:
-    """Return the cost of the panel's pass, and of two more if the panel cannot hold all rows."""
+    """Return the cost of the panel's pass, and of two more if the panel cannot hold all rows.
+
+    Those two sum the rows by series and step, into matrices of up to `MAX_CELLS` entries. All are
+    also counted as ``coded_passes``, which an estimate of the time takes to be the cheap kind.
+    """
     n_rows, n_outputs = table.n_rows or 0, table.n_outputs
     n_values = min(panel_rows, n_rows) * (table.columns.count + 4 * n_outputs)
     n_bytes = FLOAT_BYTES * _PANEL_COPIES * (n_values + min(n_rows * n_outputs, MAX_CELLS))

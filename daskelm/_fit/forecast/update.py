@@ -3,7 +3,8 @@
 A series' *state* is that of its *banks* (ensembles) of exponential smoothers, whose weighted mean
 is the *mixture*. The *static terms* are the rest of the model, and the *coupling* says whether they
 add to a state or multiply it. A series' *slow level* is a piecewise linear curve through its past
-values, stored as ``heights`` at ``knots``.
+values, stored as ``heights`` at ``knots``. Its *deviation* is the root mean square of its values
+around that curve. The static terms weight a series' rows by its inverse square.
 
 An `Outlook` has the time *axis*, which numbers times as *steps*, and a `Catalogue` that lists the
 series. A `CellGrid` lays rows out as *histories*, which are matrices of series by steps. The new
@@ -42,6 +43,7 @@ def moved_on(model: Model, new: NewRows) -> Outlook:
     axis, times = outlook.axis, new.survey.ranges.values[:, -1]  # the first and last new time
     old_times = axis.times(axis.last_step - np.arange(min(axis.n_steps, _OLD_STEPS)))
     rows_per_step = np.clip(round(model.n_rows / axis.n_steps), 1, _MAX_OLD_ROWS_PER_STEP)
+    # The usual window is the range of the times, without any stray ones.
     _, latest = usual_window(np.r_[old_times.repeat(rows_per_step), new.sample.time])
     has_stray_rows = times[0] <= latest < times[1]
     # Rows after a pause may all lie beyond the usual window, and then the last is judged too.
@@ -59,6 +61,7 @@ def moved_on(model: Model, new: NewRows) -> Outlook:
     if model.series_state:
         _warn_of_odd_series(outlook, new.survey.catalogue)
     axis = replace(axis, last_step=max(axis.last_step, int(axis.steps(times)[1])))
+    # The catalogue keeps only the columns that are still constant within every series.
     catalogue = outlook.catalogue and (outlook.catalogue + new.survey.catalogue).without_varying()
     return replace(outlook, axis=axis, catalogue=catalogue)
 
@@ -134,7 +137,8 @@ class SeriesUpdate:
             factors = np.vstack([holidays.factors, by_series.mean(axis=0)])
             state = replace(state, holidays=replace(holidays, factors=factors[places]))
 
-        # Levels are constant after their last knot, so each series gets one for all new rows.
+        # A curve is constant after its last knot. With both knots before the new rows, each series
+        # therefore gets a single level for all of those.
         knots = grid.first_step - np.array([2.0, 1.0])
         histories = grid.histories(new.rows, coupling, model.static_predictor)
         levels, new_deviations = slow_levels(grid, coupling, histories, knots)
@@ -143,6 +147,7 @@ class SeriesUpdate:
             kept = np.where(old_places[:, None] < 0, new_deviations, state.deviations[old_places])
             past = _extended(state.past, old_places, levels, grid.steps.mean())
             state = replace(state, past=past, deviations=kept)
+            # A series that has become wilder counts for less, but one calm week adds no weight.
             deviations = np.maximum(kept, new_deviations)
         levels_to_remove = None if model.classes else levels
         normalisation = Normalisation(grid, coupling, levels_to_remove, deviations, holidays)
@@ -160,6 +165,8 @@ class SeriesUpdate:
         )
         term = SeriesForecast.of(grid.axis, grid.index, replace(state, mixture=mixture))
 
+        # Each series has the error of its seasonal naive forecast, by which MASE divides, and may
+        # have ``scales``, the usual size of its errors for intervals. Only those follow new rows.
         errors = old = self.outlook.errors
         if old:
             old_naive = old.naive[old.index.of_names(grid.index.names)].ravel()

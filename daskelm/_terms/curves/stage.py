@@ -8,6 +8,9 @@ hidden layer may not read such a column, and the *tiles*, a term that is constan
 grids, need many rows to follow a smooth effect. So each such column also gets a curve, which is a
 sum of *ramps*. A ramp goes from -1/2 to 1/2 between two values of the column, and its *rise* is
 what it is multiplied by.
+
+``X_in_range`` is X with its values moved into the training range. The curves need none, since their
+ramps are flat beyond their ends.
 """
 
 from collections.abc import Mapping
@@ -83,6 +86,7 @@ class MonotoneCurves(Term):
         bounds = np.r_[np.zeros(len(self.columns)), -np.inf], np.inf
         for _ in range(_MAX_NEWTON_STEPS):
             scores = sample.base + F @ weights[:, None]
+            # Curvatures are raised where the loss is so flat that a Newton step would go too far.
             gradients, curvatures = weighted_derivatives(
                 rows.loss, scores, sample.y, row_weights, limit_steps=True
             )
@@ -109,6 +113,7 @@ class MonotoneCurves(Term):
 
     @property
     def column_shares(self) -> dict[int, float]:
+        """The columns that the term reads, each with an equal share of its importance."""
         columns = set(self.columns.tolist())
         return dict.fromkeys(columns, 1 / len(columns))
 
@@ -156,6 +161,7 @@ class CurveStage(Stage):
             if axis.direction and axis.edges is not None and len(axis.edges):
                 low, high = data.table.columns.ranges[:, axis.column]
                 inner = np.quantile(axis.edges, np.arange(1, n_pieces) / n_pieces)
+                # Like any linear input, the line goes on for a while beyond the training range.
                 margin = INPUT_MARGIN * (high - low)
                 line = (low - margin, high + margin)[:: axis.direction]
                 ramps.append((axis.column, *line, _LINE_PENALTY))

@@ -1,8 +1,10 @@
 """Which seasons the series have, and what public holidays do to them.
 
-A `TimeAxis` numbers times as *steps*, and a *period* is a season's length in steps. A *history*
-holds the series' values, with a row for each series and output, a column for each step of a
-`CellGrid`, and NaN where a value is missing.
+A `TimeAxis` numbers times as *steps*, and a *period* is a season's length in steps. A `CellGrid`
+lays the series' values out as a matrix, with a row for each series and output, a column for each
+step, and NaN where a value is missing. A *history* is two such matrices: of the targets, and of the
+targets *adjusted* for the effect of the other inputs, such as a price. A `Coupling` says whether
+that effect is added to a series' level, or is *relative* and multiplies it.
 """
 
 from dataclasses import dataclass
@@ -29,7 +31,8 @@ def find_periods(values: Floats, axis: TimeAxis) -> tuple[int, ...]:
 
     ``values`` has shape (n_series, n_steps), with NaN where a value is missing.
     """
-    # A calendar period is kept even if the series are too short for it, since updates extend them.
+    # A calendar period is kept even if the series are too short for it, since a fitted model can
+    # be updated with further rows.
     periods = axis.calendar_periods
     max_lag = min(int(np.median(np.isfinite(values).sum(axis=1))) // MIN_CYCLES, MAX_PERIOD)
     if max_lag < 2 or not axis.is_regular:
@@ -131,8 +134,8 @@ class Holidays:
         before, after = usual[:, steps], usual[:, steps + 2 * week]
         values = np.array([adjusted[:, steps], np.fmin(before, after), np.fmax(before, after)])
         if not coupling.is_relative:
-            # Each value gets what the holiday's inputs add. If they all but cancel the series'
-            # level, as on a day when it is closed anyway, the holiday can show nothing.
+            # Each value gets what the holiday's inputs add. If that leaves under `MIN_FACTOR` of
+            # the series' mean, as on a day when it is closed anyway, the holiday can show nothing.
             added = (targets - adjusted)[:, steps]
             least = MIN_FACTOR * np.abs(known_mean(targets))[:, None]
             is_open = np.abs(known_mean(adjusted)[:, None] + added) >= least
@@ -158,13 +161,14 @@ def _relative_effects(actual: Floats, low: Floats, high: Floats, n_days: Floats)
     expected = (signs * (low + high) / 2).clip(0)
     excess = signs * actual - expected
     n_seen = np.count_nonzero(n_days, axis=2, keepdims=True).clip(1)
-    usual = expected.sum(axis=2, keepdims=True) / n_seen
-    # As in Mantel and Haenszel's pooled ratio, each series is divided by its own total.
-    totals = np.abs(actual) + 2 * expected + usual
+    mean_expected = expected.sum(axis=2, keepdims=True) / n_seen
+    # As in Mantel and Haenszel's pooled ratio, a series is divided by its total over the holiday
+    # and both neighbours. Its mean over all holidays is added, lest a total near zero count fully.
+    totals = np.abs(actual) + 2 * expected + mean_expected
     common = _common_effects(divide_or_zero(excess, totals), divide_or_zero(expected, totals))
     # The common effect counts as one more day, and as more if the series' neighbours differ much.
-    noise = divide_or_zero((high - low).sum(axis=2, keepdims=True) / n_seen, usual)
-    prior = usual * (1 / n_days.clip(1) + (2 * noise) ** 2)
+    noise = divide_or_zero((high - low).sum(axis=2, keepdims=True) / n_seen, mean_expected)
+    prior = mean_expected * (1 / n_days.clip(1) + (2 * noise) ** 2)
     return common + divide_or_zero(excess - common * expected, expected + prior)
 
 
@@ -176,7 +180,7 @@ def _common_effects(excess: Floats, expected: Floats) -> Floats:
     """
     sizes = expected.sum(axis=0)
     ratios = divide_or_zero(excess.sum(axis=0), sizes)
-    # This is one step of Huber's estimator.
+    # This is one step of Huber's estimator. It clips at a few times a high quantile of the misses.
     misses = excess - ratios * expected
     limits = OUTLIER_FACTOR * np.quantile(np.abs(misses), USUAL_SHARE, axis=0)
     misses = misses.clip(-limits, limits)

@@ -74,7 +74,8 @@ class Snapshot:
     def of(cls, array: zarr.Array, *, is_matrix: bool = False) -> "Snapshot":
         """Check that no chunk was lost, and take a snapshot.
 
-        ``is_matrix`` says that the array's columns are different features, to be judged separately.
+        ``is_matrix`` says that the array's columns are different features. Whether absent chunks
+        were lost is then judged for each column by itself.
         """
         files = files_in(array, [slice(0, size) for size in array.shape])
         metadata_stamp, *stamps = read_stamps(array, files)
@@ -210,6 +211,7 @@ def read_rows(array: zarr.Array, start: int, stop: int) -> np.ndarray:
 
 
 def _read_stored_numbers(array: zarr.Array, start: int, stop: int) -> np.ndarray:
+    """Return the rows by our own quick reader of chunk files, or by zarr if that one declines."""
     stored = read_directly(array, start, stop)
     return np.asarray(array[start:stop]) if stored is None else stored
 
@@ -217,7 +219,8 @@ def _read_stored_numbers(array: zarr.Array, start: int, stop: int) -> np.ndarray
 def identity(array: zarr.Array) -> str:
     """Return a text that changes when the array does.
 
-    A store that is neither a local folder nor at a URL has no such stamps, so it is read in full.
+    A store that is neither a local folder nor at a URL has no modification times that would show a
+    change, so it is read in full.
     """
     array = checked(array)
     layout = array.shape, array.chunks, str(array.dtype), repr(array.cf_attributes or None)
@@ -247,6 +250,7 @@ def _cf_attributes(array: zarr.Array) -> dict[str, Any]:
     if str(stored.get("dtype")).startswith("timedelta64"):  # xarray picks the units for each store.
         attributes |= {"dtype": stored["dtype"], "units": units}
     if attributes:
+        # "Packed" is the CF conventions' word for values that are stored as other numbers.
         require("xarray", f"{_describe(array)} is packed, and reading it")
     try:
         for key in attributes.keys() & _SCALING:

@@ -28,7 +28,8 @@ from daskelm._data.split.splitters import can_validate
 from daskelm._math.arrays import FLOAT_BYTES, Floats, Ints, Stacked
 from daskelm._terms.dense.hidden_layer import Layer
 
-# From this width of H on, a square matrix (200 MB) is not made where the rows themselves might do.
+# From this width of H on, a square summary takes 200 MB or more. Solvers then avoid a `TSQRFactor`,
+# and prefer a `RowSummary` if the table has few rows.
 MAX_SQUARE_WIDTH = 5000
 # Each batch of rows costs a sweep over the summary so far. To make that worthwhile, a batch is at
 # least this many times as large as the summary, even if that exceeds the block's ``batch_bytes``.
@@ -174,11 +175,13 @@ class TSQRFactor(_SquareSummary):
 class RowSummary:
     """The rows themselves, neither centred nor scaled. The methods are like those of `Gram`."""
 
+    # This is two matrices side by side. Its ``left`` has any inputs that are sparse, already as
+    # float64, and its ``right`` has the neurons' outputs and other dense columns.
     H: Stacked
     Y: Floats
     weights: Floats
-    # These are zero for rows whose targets helped to choose the neurons, since the leave-one-out
-    # errors of those rows are too optimistic.
+    # A layer's neurons may have been trained on a sample of the rows. Such a row's leave-one-out
+    # error is too optimistic, so `can_validate` is false for it, and its weight here is zero.
     validation_weights: Floats
 
     @classmethod
