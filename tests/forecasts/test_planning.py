@@ -391,3 +391,13 @@ def test_random_gaps_close_no_weekday(share):
     has_row = np.random.default_rng(0).random(len(X)) < share
     model = fitted(X[has_row], series[has_row], tilings=0, series="id", horizon=7)
     assert set(model.forecast().id.value_counts()) == {7}
+
+
+def test_totals_of_small_counts_have_whole_bounds_that_can_be_zero():
+    X, series, steps = panel(100, 214)
+    y = np.random.default_rng(0).poisson(np.geomspace(0.01, 0.5, 100)[series])
+    model = fitted(X[steps < 200], y[steps < 200], series="id", horizon=14)
+    totals = model.forecast(total_by="id", interval=0.9).set_index("id")
+    actual = pd.Series(y[steps >= 200], X.id[steps >= 200]).groupby(level=0).sum()
+    assert not (totals[["lower", "upper"]] % 1).any(axis=None)
+    assert actual[totals.index].between(totals.lower, totals.upper).mean() > 0.85

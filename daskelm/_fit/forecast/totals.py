@@ -91,12 +91,15 @@ def _totals(future: Future, total_by: Any, coverage: float | None, quantiles: An
     sums = sums_by_group(groups, 0, means)
     results = {"prediction": sums}
     if intervals:
+        assert model.residuals
         deviations = _deviations(future, rows, means, groups)
         probabilities = [] if coverage is None else [(1 - coverage) / 2, (1 + coverage) / 2]
         probabilities += intervals[-1].levels
         bound_names = [name for interval in intervals for name in interval.names]
         for name, probability in zip(bound_names, probabilities, strict=True):
-            results[name] = _quantile(model, sums, deviations, probability)
+            bounds = _quantile(model, sums, deviations, probability)
+            # Whole targets have whole totals, and a lower bound of 0.1 would miss every zero.
+            results[name] = np.where(model.residuals.is_whole, bounds.round(), bounds)
     return with_results(labels, results, model)
 
 
