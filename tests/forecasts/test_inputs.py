@@ -123,3 +123,17 @@ def test_a_class_that_has_become_common_is_forecast_at_its_new_rate():
         misses.append(model.predict_proba(X[~is_past])[:, 1].mean() - 0.5)
     # Log odds that were linear in the change of the rate would overshoot by a quarter.
     assert np.abs(misses).mean() < 0.15
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_input_can_change_the_sign_of_a_series(seed):
+    rng = np.random.default_rng(seed)
+    weather = np.tile(rng.normal(size=730), (20, 1))
+    sizes = np.geomspace(10, 1000, 20)[:, None]
+    means = sizes * (rng.uniform(-0.5, 0.5, (20, 1)) + weather)
+    X, steps = table(20, 730, "D", weather=weather)
+    y, is_past = rng.normal(means, 0.04 * sizes).ravel(), steps < 716
+    model = ELMRegressor(horizon=14, series="id", random_state=0)
+    model.fit(X[is_past], y[is_past], time="when")
+    largest = model.predict(X[~is_past]).reshape(20, 14)[-5:]
+    assert np.abs(largest - means[-5:, 716:]).sum() < 0.3 * np.abs(means[-5:, 716:]).sum()

@@ -41,6 +41,7 @@ from daskelm._terms.dense.working_targets import TRIAL_ROWS
 from daskelm._terms.series.forecaster import ridge
 from daskelm._terms.series.mixture import Coupling
 from daskelm._terms.series.seasons import Holidays
+from daskelm._terms.series.smoothers import MAX_ZERO_SHARE
 
 _TRIAL_TEST_ROWS = 30_000
 _LEVEL_PENALTY = 0.1  # the ridge penalty on a slow level's knots, as a number of rows
@@ -89,7 +90,7 @@ def _best_normalisation(
         return plain
     candidates = [plain]
     adds = plain.coupling.kind == "add"
-    if adds and rows.offset is None and not columns.monotone:
+    if adds and rows.offset is None and not (columns.monotone or _series_cross_zero(panel)):
         candidates.append(replace(plain, coupling=replace(plain.coupling, kind="multiply")))
     if panel.has_varying_inputs and (adds or rows.offset is None):
         of_inputs = _within_estimate(layer, panel)
@@ -107,6 +108,13 @@ def _best_normalisation(
     errors[0] += CLEAR_GAIN if timing.needs_states else -_SLIGHT_GAIN
     errors[2:] += CLEAR_GAIN  # Dividing does more harm than subtracting where it is wrong.
     return candidates[errors.argmin()]
+
+
+def _series_cross_zero(panel: Panel) -> bool:
+    """Return whether many targets have the other sign than their series, which no factor gives."""
+    targets = panel.rows.y
+    signs = np.sign(sums_by_group(panel.series, 0, np.sign(targets)))
+    return bool(np.mean(signs[panel.series] * targets < 0) > MAX_ZERO_SHARE)
 
 
 def _within_estimate(layer: Layer, panel: Panel) -> Scorer:

@@ -31,7 +31,7 @@ _TREND_DAMPING = 0.97
 # A season is measured from the level of a smoother of its own, which has this rate.
 _REFERENCE_RATE = 0.15
 _MIN_FACTOR = 0.05  # of a season that multiplies; its inverse is the greatest
-_MAX_ZERO_SHARE = 0.05  # With more values at or below zero, ratios to the level mean little.
+MAX_ZERO_SHARE = 0.05  # With more values at or below zero, ratios to the level mean little.
 # Errors are averaged over about so many cycles, plus so many steps.
 _ERROR_CYCLES, _ERROR_STEPS = 6, 30
 _WEIGHT_POWER = 8  # A smoother with 10% more error than the best gets about half its weight.
@@ -170,7 +170,7 @@ class Bank:
     def _is_usable(self, counters: Floats) -> Bools:
         """Return for each series and kind whether its smoothers may be given weight."""
         periods, _, multiplies = self.kinds
-        has_zeros = counters[:, _N_NOT_POSITIVE] > _MAX_ZERO_SHARE * counters[:, _N_VALUES]
+        has_zeros = counters[:, _N_NOT_POSITIVE] > MAX_ZERO_SHARE * counters[:, _N_VALUES]
         return (self._has_season(counters) | (periods == 1)) & ~(multiplies & has_zeros[:, None])
 
 
