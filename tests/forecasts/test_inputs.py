@@ -137,3 +137,18 @@ def test_an_input_can_change_the_sign_of_a_series(seed):
     model.fit(X[is_past], y[is_past], time="when")
     largest = model.predict(X[~is_past]).reshape(20, 14)[-5:]
     assert np.abs(largest - means[-5:, 716:]).sum() < 0.3 * np.abs(means[-5:, 716:]).sum()
+
+
+@pytest.mark.parametrize("n_months", [3, 6])
+def test_young_series_borrow_the_season_of_older_ones(n_months):
+    X, steps = table(30, 60, "MS")
+    means = np.geomspace(100, 1000, 30)[:, None] * np.exp(
+        0.7 * np.cos(np.arange(3, 63) * np.pi / 6)
+    )
+    is_young = np.arange(len(X)) // 60 % 3 == 0
+    is_past = (steps < 54) & (~is_young | (steps >= 54 - n_months))
+    y = np.random.default_rng(0).poisson(means.ravel())
+    model = ELMRegressor(horizon=6, series="id", random_state=0)
+    model.fit(X[is_past], y[is_past], time="when")
+    rows = is_young & (steps >= 54)
+    assert np.abs(model.predict(X[rows]) / means.ravel()[rows] - 1).mean() < 0.1

@@ -27,6 +27,7 @@ from daskelm._math.kernels.neurons import sines_and_cosines
 from daskelm._math.losses.base import Loss
 from daskelm._terms.dense.hidden_layer import Scorer
 from daskelm._terms.series.history import CellGrid, known_mean
+from daskelm._terms.series.index import SeriesIndex
 from daskelm._terms.series.mixture import ADJUSTED, TARGETS, Coupling
 from daskelm._terms.series.seasons import Holidays
 from daskelm._terms.series.term import Curves
@@ -55,6 +56,8 @@ class Normalisation:
         Their rows get no weight.
     of_inputs
         A small model of what the inputs explain, which is kept out of the levels.
+    young
+        Series whose rows get no weight, since their level holds part of the yearly season.
     """
 
     grid: CellGrid
@@ -63,6 +66,7 @@ class Normalisation:
     deviations: Floats | None = None
     holidays: Holidays | None = None
     of_inputs: Scorer | None = None
+    young: SeriesIndex | None = None
 
     def fitted_to(self, rows: Rows | Block, last_step: int) -> "Normalisation":
         """Return the normalisation by the slow levels of these rows, which end at that step."""
@@ -93,6 +97,8 @@ class Normalisation:
             is_used |= block.in_eval_set
         if self.holidays and len(block):
             is_used &= self.holidays.numbers(axis, steps.clip(axis.first_step)) < 0
+        if self.young:
+            is_used &= self.young(block.X) == len(self.young)
         weights = np.where(is_used, block.weights, 0)
         if self.levels:
             series = self.grid.index(block.X)

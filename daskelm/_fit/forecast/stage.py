@@ -192,7 +192,8 @@ def _weighted(
     if panel.has_repeated_steps:  # Rows then err mostly by their scatter within a step.
         sizes = np.std(targets - effects, axis=0) + np.finfo(np.float32).tiny
     means = coupling.means(runs.ways, effects[..., None])
-    means[..., TARGETS] = runs.ways[..., TARGETS]  # This way knows no static terms.
+    of_targets = runs.ways[..., TARGETS]  # This way knows no static terms.
+    means[..., TARGETS] = np.where(np.isnan(of_targets), means[..., ADJUSTED], of_targets)
     errors = (means * runs.factors[..., None] - targets[..., None]) / sizes[..., None]
     mixture = mixture.weighted(errors, runs.distances, rows.weights, penalties, static_has_levels)
     if len(panel.catalogue) * panel.grid.n_outputs <= _MAX_SERIES_WITH_TWO_BANKS:

@@ -15,6 +15,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import splu
 
+from daskelm._data.columns.calendar import YEAR
 from daskelm._data.columns.columns import Columns
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
@@ -39,6 +40,7 @@ from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS
 from daskelm._terms.dense.stage import TRIAL_LAYER
 from daskelm._terms.dense.working_targets import TRIAL_ROWS
 from daskelm._terms.series.forecaster import ridge
+from daskelm._terms.series.index import Catalogue, SeriesIndex
 from daskelm._terms.series.mixture import Coupling
 from daskelm._terms.series.seasons import Holidays
 from daskelm._terms.series.smoothers import MAX_ZERO_SHARE
@@ -74,7 +76,22 @@ def choose_normalisation(
             breaks = find_breaks(best, panel, layer, table.numeric_examples.time)
     if best.levels is None:
         return plain, breaks
-    return replace(best, grid=plain.grid).fitted_to(panel.all_rows, panel.axis.last_step), breaks
+    best = replace(best, grid=plain.grid).fitted_to(panel.all_rows, panel.axis.last_step)
+    if best.coupling.kind == "multiply" and panel.axis.is_dated:
+        best = replace(best, young=_young_series(panel.catalogue))
+    return best, breaks
+
+
+def _young_series(catalogue: Catalogue) -> SeriesIndex | None:
+    """Return the series of under half a year, if most rows belong to series of over a year.
+
+    Divided by their own level, they would seem to lack the season that the others show.
+    """
+    spans = catalogue.last - catalogue.first
+    is_young = spans < YEAR / 2
+    if is_young.any() and np.average(spans > YEAR, weights=catalogue.n_rows) > 0.5:
+        return SeriesIndex.of(catalogue.names[is_young], catalogue.series)
+    return None
 
 
 def _best_normalisation(

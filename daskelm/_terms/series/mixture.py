@@ -195,7 +195,8 @@ class Mixture:
     def ways(self, series: Ints, steps: Ints) -> Floats:
         """Return the ways' forecasts on a new last axis, for series and steps that broadcast.
 
-        The first way forecasts the target, and the others the state.
+        The first way forecasts the target, and the others the state. The first is NaN for a series
+        that is too young for it.
         """
         series, steps = np.broadcast_arrays(series, steps)
         ways = np.full((*series.shape, self.weights.shape[1]), self.coupling.neutral)
@@ -209,6 +210,11 @@ class Mixture:
             ways = np.where(is_outdated, of_bank, ways)
         if forecaster := self.forecasters.get(TARGETS):
             ways[..., TARGETS], _ = forecaster(series, steps)
+            # A series without a whole cycle has no season of its own. If most series have shown the
+            # static terms one, the second way takes the first one's weight.
+            n_values, period = forecaster.states.n_values, max(forecaster.bank.periods, default=1)
+            if ADJUSTED in self.forecasters and np.mean(n_values > period) > 0.5:
+                ways[n_values[series] < period, TARGETS] = np.nan
         return ways
 
     def score_coefficients(
@@ -219,9 +225,12 @@ class Mixture:
         The arguments and the results broadcast, but for the last axis of the `ways`.
         """
         weights = self._distance_shares(distances) @ self.weights
-        state = holiday_factors * np.vecdot(weights[..., ADJUSTED:], ways[..., ADJUSTED:])
-        of_targets = holiday_factors * weights[..., TARGETS]
-        intercepts = of_targets * ways[..., TARGETS] + self.coupling.intercepts(state)
+        passed_on = np.where(np.isnan(ways[..., TARGETS]), weights[..., TARGETS], 0)
+        state = np.vecdot(weights[..., ADJUSTED:], ways[..., ADJUSTED:])
+        state = holiday_factors * (state + passed_on * ways[..., ADJUSTED])
+        of_targets = holiday_factors * (weights[..., TARGETS] - passed_on)
+        intercepts = of_targets * np.nan_to_num(ways[..., TARGETS])
+        intercepts = intercepts + self.coupling.intercepts(state)
         if self.coupling.kind == "add":
             return intercepts, holiday_factors - of_targets
         return intercepts, state if self.coupling.kind == "multiply" else np.ones(1)
