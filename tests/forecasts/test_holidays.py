@@ -78,3 +78,19 @@ def test_an_offset_that_adds_is_refused(shops):
     model = fitted(X[:100], means[:100]).set_params(holidays="DE")
     with pytest.raises(ValueError, match="Make the offset an input"):
         model.fit(X, means, time="when", offset=means)
+
+
+def test_the_shops_that_trade_on_holidays_are_told_from_those_that_shut(shops):
+    X, series, days, usual, is_holiday = shops
+    forecast, rows = christmas_forecast(X, days, usual * ~(is_holiday & (series % 4 > 0)))
+    np.testing.assert_allclose(forecast / usual[rows], series[rows] % 4 == 0, atol=0.25)
+
+
+def test_each_hour_of_a_holiday_has_its_own_effect():
+    X, _, _ = panel(2, 24 * 145, "h")  # The last week has Whit Monday, 24 May 2021.
+    is_holiday = X.when.dt.date.isin(GERMAN_HOLIDAYS)
+    is_at_work = X.when.dt.hour.between(8, 17) & (X.when.dt.day_of_week < 6) & ~is_holiday
+    y = np.random.default_rng(0).normal(np.where(is_at_work, 300, 100), 3)
+    is_past = X.when < "2021-05-22"
+    model = fitted(X[is_past], y[is_past], series="id", horizon=168, holidays="DE")
+    np.testing.assert_allclose(model.predict(X[~is_past & is_holiday]), 100, rtol=0.2)

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy.fft import irfft, rfft
 
-from daskelm._data.columns.calendar import DAY, WEEK, YEAR
+from daskelm._data.columns.calendar import DAY, HOUR, WEEK, YEAR
 from daskelm._data.columns.moments import divide_or_zero
 from daskelm._errors import OptionError, require
 from daskelm._math.arrays import Floats, Ints
@@ -92,8 +92,9 @@ class Holidays:
     ----------
     names
         The holidays that the training rows and the year after them span.
-    factors : array of shape (n_series * n_outputs, n_holidays + 1)
+    factors : array of shape (n_series * n_outputs, n_hours * n_holidays + 1)
         The ratio of a series' value on each holiday to what it would have been on another day.
+        Where steps are shorter than a day, each hour has its own, and otherwise ``n_hours`` is 1.
         The last column, of ones, is for any other day.
     """
 
@@ -111,9 +112,11 @@ class Holidays:
         return cls(region, tuple(sorted(set(names) - {""})), np.zeros(0))
 
     def numbers(self, axis: TimeAxis, steps: Ints) -> Ints:
-        """Return each step's place among the ``names``, or -1 for any other day."""
+        """Return each step's column in the ``factors``, which is -1 for any other day."""
         distinct, places = np.unique(steps, return_inverse=True)
-        return pd.Index(self.names).get_indexer(_names_by_step(self.region, axis, distinct))[places]
+        numbers = pd.Index(self.names).get_indexer(_names_by_step(self.region, axis, distinct))
+        hours = (axis.times(distinct) // HOUR % _n_hours(axis)).astype(int)
+        return np.where(numbers < 0, -1, hours * len(self.names) + numbers)[places]
 
     def left_out(self, history: Floats, grid: CellGrid) -> Floats:
         """Return a history of this grid with no values on the holidays."""
@@ -141,14 +144,20 @@ class Holidays:
             is_open = np.abs(known_mean(adjusted)[:, None] + added) >= least
             values += np.where(is_open, added, np.nan)
         is_known = ~np.isnan(values).any(axis=0)
-        by_holiday = np.eye(len(self.names))[numbers[steps]]
-        shape = -1, grid.n_outputs, len(self.names)
+        n_hours = _n_hours(grid.axis)
+        by_holiday = np.eye(n_hours * len(self.names))[numbers[steps]]
+        shape = -1, grid.n_outputs * n_hours, len(self.names)  # An hour is like a further output.
         actual, low, high = (np.where(is_known, values, 0) @ by_holiday).reshape(
             len(values), *shape
         )
-        n_days = (is_known @ by_holiday).reshape(shape) * min(grid.axis.step_length / DAY, 1)
+        n_days = (is_known @ by_holiday).reshape(shape) * min(grid.axis.step_length / HOUR, 1)
         effects = _relative_effects(actual, low, high, n_days).reshape(len(targets), -1)
         return np.c_[(1 + effects).clip(0), np.ones(len(targets))]
+
+
+def _n_hours(axis: TimeAxis) -> int:
+    """Return for how many hours of the day a holiday has separate effects."""
+    return round(DAY / HOUR) if axis.shortest_step < DAY else 1
 
 
 def _relative_effects(actual: Floats, low: Floats, high: Floats, n_days: Floats) -> Floats:
@@ -166,10 +175,14 @@ def _relative_effects(actual: Floats, low: Floats, high: Floats, n_days: Floats)
     # and both neighbours. Its mean over all holidays is added, lest a total near zero count fully.
     totals = np.abs(actual) + 2 * expected + mean_expected
     common = _common_effects(divide_or_zero(excess, totals), divide_or_zero(expected, totals))
-    # The common effect counts as one more day, and as more if the series' neighbours differ much.
+    # A series' own effect is found first over all holidays, and then for each. Both are shrunk as
+    # if by one more day without any, and by more if the series' neighbours differ much.
     noise = divide_or_zero((high - low).sum(axis=2, keepdims=True) / n_seen, mean_expected)
-    prior = mean_expected * (1 / n_days.clip(1) + (2 * noise) ** 2)
-    return common + divide_or_zero(excess - common * expected, expected + prior)
+    priors = mean_expected * (1 / n_days.clip(1) + (2 * noise) ** 2)
+    total_excess = (excess - common * expected).sum(axis=2, keepdims=True)
+    totals = expected.sum(axis=2, keepdims=True) + priors.min(axis=2, keepdims=True)
+    effects = common + divide_or_zero(total_excess, totals)
+    return effects + divide_or_zero(excess - effects * expected, expected + priors)
 
 
 def _common_effects(excess: Floats, expected: Floats) -> Floats:
