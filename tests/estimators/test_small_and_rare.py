@@ -91,3 +91,30 @@ def test_new_rows_get_the_total_that_a_few_hundred_claims_show():
         luck = claims.sum() / rates[:5000].sum()
         ratios.append(model.predict(X[5000:]).sum() / rates[5000:].sum() / luck)
     assert np.mean(ratios) == pytest.approx(1, abs=0.08)
+
+
+def claims_table(rng, n_rows):
+    """Return policies in 500 regions, and their rates of about 0.07."""
+    X = pd.DataFrame(rng.normal(size=(n_rows, 6))).add_prefix("x")
+    regions = rng.integers(500, size=n_rows)
+    rates = np.exp(0.6 * X.x0 + 0.5 * (X.x1 > 0) * X.x2 + 0.8 * np.cos(regions**2) - 3)
+    return X.assign(region=pd.Categorical(regions)), rates.to_numpy()
+
+
+@pytest.mark.parametrize("validation", ["groups", "eval_set", "heavy tails"])
+def test_the_total_for_new_rows_holds_however_the_model_is_validated(validation):
+    ratios = []
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        X, rates = claims_table(rng, 20_000)
+        y, arguments, loss = rng.poisson(rates), {}, "poisson"
+        if validation == "groups":
+            arguments["groups"] = np.arange(5000) // 3
+        elif validation == "eval_set":
+            arguments["eval_set"] = X[-2000:], y[-2000:]
+        else:
+            y, loss = y * rng.lognormal(0, 1.5, len(y)), "tweedie"
+        model = ELMRegressor(loss=loss, random_state=seed).fit(X[:5000], y[:5000], **arguments)
+        luck = y[:5000].sum() / rates[:5000].sum()
+        ratios.append(model.predict(X[5000:]).sum() / rates[5000:].sum() / luck)
+    assert np.mean(ratios) == pytest.approx(1, abs=0.08) and min(ratios) > 0.75
