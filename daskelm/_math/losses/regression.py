@@ -115,7 +115,6 @@ _MAX_DERIVATIVE_EXPONENT = 60.0
 _MAX_SCORE = 100.0
 _MAX_TARGET = 1e20  # Its logarithm is well within both limits.
 _MIN_MEAN = 1e-15  # The gradient at a score of zero is 1 - mean, which rounds smaller means away.
-_MIN_POSITIVE_SHARE = 1e-3  # This keeps a divisor above zero if hardly any target is positive.
 
 
 class TweedieFamily(Loss):
@@ -146,13 +145,8 @@ class TweedieFamily(Loss):
         return scores.clip(-_MAX_SCORE, _MAX_SCORE).apply("Exp")
 
     def ridge_transform(self, Y: Floats, weights: Floats) -> Callable[[Floats], Floats]:
-        # The transform is log(1 + Y / shift). Among many zeros, a logarithm would only tell zero
-        # from the rest. So the shift grows with the share of zeros, until the transform is nearly a
-        # straight line.
-        total_weight = weights.sum() or 1
-        mean = weights @ Y / total_weight
-        positive_share = (weights @ (Y > 0) / total_weight).clip(_MIN_POSITIVE_SHARE)
-        return partial(_shifted_log, shift=mean / 2 / positive_share**3)
+        # A shift of half the mean positive target keeps zeros finite, and still tames a heavy tail.
+        return partial(_shifted_log, shift=weights @ Y / (2 * weights @ (Y > 0) + TINY))
 
     def residual_targets(self, scores: Floats, Y: Floats) -> tuple[Floats, Floats | float]:
         return Y * np.exp(-scores), np.exp((2 - self.power) * scores.mean(axis=1))

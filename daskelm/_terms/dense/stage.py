@@ -129,7 +129,7 @@ class DenseStage:
         if scan and self.builder.n_examples:
             examples = table.examples
             if targets and not table.classes:
-                working = targets.for_shaping(table.numeric_examples)
+                working = targets(table.numeric_examples)
                 examples = examples.with_fields(
                     working_target=working.y, sample_weight=working.weights
                 )

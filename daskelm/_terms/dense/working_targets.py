@@ -78,16 +78,6 @@ class WorkingTargets:
             y = y - self.main_effects(block.X)
         return replace(block, y=y)
 
-    def for_shaping(self, block: Block) -> Block:
-        """Return the rows for shaping a layer.
-
-        Shaping does not need the link function's scale. So unless there is a pilot or there are
-        main effects, the targets only lose their offsets.
-        """
-        if self.pilot or self.main_effects:
-            return self(block)
-        return without_base(block, self.loss)
-
 
 # A round clips the residuals at Huber's threshold, and so moves the pilot's scores by about that
 # much at most. The threshold shrinks as the fit improves.
