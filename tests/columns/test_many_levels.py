@@ -134,3 +134,12 @@ def test_a_new_identifier_is_not_read_as_a_column(matching, case_sensitive, monk
     monkeypatch.delattr(Category, "read")
     for cell in "u2", "3f2a-B9", "Ann Lee", "8", 8, 2**60, 8.0:
         assert category.code_of(cell) == -1
+
+
+@pytest.mark.parametrize("n_texts", [1, 5000])
+def test_texts_are_factorized_as_by_arrow(n_texts):
+    numbers = np.random.default_rng(0).integers(900, size=n_texts)
+    texts = Texts.of(["ü" * (number % 3) + str(number // 7 or "") for number in numbers])
+    positions, distinct = texts.factorized()
+    expected = texts.array.dictionary_encode()
+    assert distinct.equals(expected.dictionary) and positions.tolist() == expected.indices.tolist()

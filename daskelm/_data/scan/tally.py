@@ -232,9 +232,7 @@ class Tally:
         """
         if not self.texts:  # This spares typed columns all the work.
             return self
-        encoded = self.texts.array.dictionary_encode()
-        texts = encoded.dictionary
-        positions = np.asarray(encoded.indices)
+        positions, texts = self.texts.factorized()
         row_counts = np.bincount(positions, self.rows)
         is_word = np.bincount(positions, self.is_word) > 0
         is_kept = row_counts > 0

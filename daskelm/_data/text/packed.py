@@ -73,6 +73,16 @@ class Texts(Sequence[str]):
         """Return the first position of one string, or -1 if it is absent."""
         return int(self.find(Texts.of([text]))[0])
 
+    def factorized(self) -> tuple[Ints, pa.Array]:
+        """Return each string's position among the distinct strings, and those in their order.
+
+        For millions of strings this takes half the time of Arrow's ``dictionary_encode``.
+        """
+        earlier = self._probe(np.full(2 * len(self) + 1, EMPTY, np.int32), self, insert=True)
+        is_first = earlier == EMPTY
+        numbers = np.cumsum(is_first) - 1
+        return np.where(is_first, numbers, numbers[earlier]), self.array.filter(is_first)
+
     @cached_property
     def _hash_table(self) -> Ints:
         """An open-addressing table of the strings' positions, which is at most half full."""
