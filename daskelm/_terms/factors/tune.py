@@ -34,7 +34,7 @@ from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, LossComparison, is_sure_g
 FIRST_RANK = 12  # This is more than most tables support, but unused dimensions soon drop out.
 _TEST_RANK = 3  # This is enough to notice that a pair of axes interacts.
 _MAX_SWEEPS = 20
-_MIN_RELATIVE_GAIN = 0.005  # A sweep that adds less than this share to the gain so far is the last.
+_MIN_RELATIVE_GAIN = 0.002  # A sweep that adds less than this share to the gain so far is the last.
 # A dimension of the vectors is dropped if its entry in `_strengths` is below `_MIN_STRENGTH`. If
 # all dimensions are above `_FULL_STRENGTH`, a higher rank is tried.
 _MIN_STRENGTH = 1e-3
