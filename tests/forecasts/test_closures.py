@@ -83,3 +83,12 @@ def test_a_backtest_needs_the_weights_that_hide_a_stock_out():
     assert result.prediction.sum() == pytest.approx(result.target.sum(), rel=0.05)
     with pytest.raises(ValueError, match="a backtest needs them too"):
         model.backtest(X, y, origins=1)
+
+
+def test_spikes_that_recur_stay_in_the_quantiles():
+    X, _, days, means = shops(30)
+    rng = np.random.default_rng(0)
+    y, is_past = rng.poisson(means * np.where(rng.random(len(X)) < 0.04, 15, 1)), days <= LAST_DAY
+    model = fitted(X[is_past], y[is_past], series="id", horizon=HORIZON, loss="poisson")
+    highs = model.forecast(quantiles=[0.99])["q0.99"]
+    assert np.median(highs.to_numpy() / means[~is_past]) > 8

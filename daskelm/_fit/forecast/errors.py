@@ -35,7 +35,7 @@ from daskelm._model.results.metric_sums import ClassSums, ErrorSums, Metrics
 from daskelm._terms.series.forecaster import MAX_ERROR
 from daskelm._terms.series.history import USUAL_SHARE
 from daskelm._terms.series.index import groups_of, names_of
-from daskelm._terms.series.mixture import Mixture
+from daskelm._terms.series.mixture import MIN_FACTOR, Mixture
 from daskelm._terms.series.outlook import ErrorGrowth, groupings
 
 # These are the candidates for the variance's relative rise over the horizon. Zero is not among
@@ -80,8 +80,13 @@ def validated(
         scales = np.sqrt(1 / curvatures + np.median(residuals**2))
         residuals = residuals / scales
         limit = MAX_ERROR * np.quantile(np.abs(residuals), USUAL_SHARE)
-        if not panel.is_intermittent:  # Otherwise every target above zero might look wild.
-            is_wild = (np.abs(residuals) > limit).any(axis=1)
+        # Spikes that recur belong in the intervals. But a launch, whose series has been forecast as
+        # nearly nothing, would widen those of all small series.
+        series = panel.series[runs.rows]
+        typical = sums_by_group(series, 0, rows.y)[series] / np.bincount(series)[series, None]
+        is_unforeseen = model.loss.inverse_link(with_offsets(scores, rows)) < MIN_FACTOR * typical
+        if not panel.is_intermittent:  # Otherwise any series' first sale would look like one.
+            is_wild = (is_unforeseen & (residuals > limit)).any(axis=1)
     # If most targets are zero (intermittent), errors get neither growth nor bias. Errors that were
     # stretched or shifted would no longer give quantiles of exactly zero.
     growth = ErrorGrowth()
