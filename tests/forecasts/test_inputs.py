@@ -152,3 +152,21 @@ def test_young_series_borrow_the_season_of_older_ones(n_months):
     model.fit(X[is_past], y[is_past], time="when")
     rows = is_young & (steps >= 54)
     assert np.abs(model.predict(X[rows]) / means.ravel()[rows] - 1).mean() < 0.1
+
+
+def test_an_input_of_young_series_alone_is_learned_and_they_can_validate():
+    rng, is_young = np.random.default_rng(0), np.arange(12)[:, None] % 3 == 0
+    promotion = is_young & (rng.random((12, 514)) < 0.3)
+    means = (
+        np.geomspace(50, 500, 12)[:, None] * (1 + 0.5 * (np.arange(514) % 7 > 4)) * (1 + promotion)
+    )
+    X, steps = table(12, 514, "D", promotion=promotion)
+    y, is_young = rng.poisson(means.ravel()), is_young.repeat(514)
+    is_past, is_test = (steps < 500) & (~is_young | (steps > 380)), is_young & (steps >= 500)
+    model = ELMRegressor(horizon=14, series="id", random_state=0)
+    model.fit(X[is_past], y[is_past], time="when")
+    on, off = (model.predict(X[is_test].assign(promotion=flag)).sum() for flag in (True, False))
+    assert on > 1.3 * off
+    X = X.drop(columns="promotion")
+    model.fit(X[is_past], y[is_past], time="when", eval_set=(X[is_test], y[is_test]))
+    assert model.validation_["rows"] == is_test.sum()

@@ -93,12 +93,12 @@ class Normalisation:
             np.full(len(block), axis.last_step) if block.time is None else axis.steps(block.time)
         )
         is_used = (axis.first_step <= steps) & (steps <= axis.last_step)
+        if self.young:
+            is_used &= self.young(block.X) == len(self.young)
         if block.in_eval_set is not None:
             is_used |= block.in_eval_set
         if self.holidays and len(block):
             is_used &= self.holidays.numbers(axis, steps.clip(axis.first_step)) < 0
-        if self.young:
-            is_used &= self.young(block.X) == len(self.young)
         weights = np.where(is_used, block.weights, 0)
         if self.levels:
             series = self.grid.index(block.X)

@@ -40,7 +40,7 @@ from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS
 from daskelm._terms.dense.stage import TRIAL_LAYER
 from daskelm._terms.dense.working_targets import TRIAL_ROWS
 from daskelm._terms.series.forecaster import ridge
-from daskelm._terms.series.index import Catalogue, SeriesIndex
+from daskelm._terms.series.index import SeriesIndex, names_of
 from daskelm._terms.series.mixture import Coupling
 from daskelm._terms.series.seasons import Holidays
 from daskelm._terms.series.smoothers import MAX_ZERO_SHARE
@@ -78,20 +78,27 @@ def choose_normalisation(
         return plain, breaks
     best = replace(best, grid=plain.grid).fitted_to(panel.all_rows, panel.axis.last_step)
     if best.coupling.kind == "multiply" and panel.axis.is_dated:
-        best = replace(best, young=_young_series(panel.catalogue))
+        best = replace(best, young=_young_series(panel))
     return best, breaks
 
 
-def _young_series(catalogue: Catalogue) -> SeriesIndex | None:
-    """Return the series of under half a year, if most rows belong to series of over a year.
+def _young_series(panel: Panel) -> SeriesIndex | None:
+    """Return the series of under half a year, if the static terms can do without their rows.
 
-    Divided by their own level, they would seem to lack the season that the others show.
+    Divided by their own level, they would seem to lack the season that the others show. Most rows
+    must belong to series of over a year, and every input that varies must do so in older series.
     """
+    catalogue, X = panel.catalogue, panel.rows.X
     spans = catalogue.last - catalogue.first
     is_young = spans < YEAR / 2
-    if is_young.any() and np.average(spans > YEAR, weights=catalogue.n_rows) > 0.5:
-        return SeriesIndex.of(catalogue.names[is_young], catalogue.series)
-    return None
+    if not (is_young.any() and np.average(spans > YEAR, weights=catalogue.n_rows) > 0.5):
+        return None
+    varying = np.setdiff1d(np.arange(X.shape[1]), catalogue.fixed_columns)
+    inputs, is_older = names_of(X, tuple(varying)), ~is_young[catalogue.index(X)]
+    is_unlike = inputs != inputs[is_older.argmax()]
+    if (is_unlike.any(axis=0) & ~is_unlike[is_older].any(axis=0)).any():
+        return None
+    return SeriesIndex.of(catalogue.names[is_young], catalogue.series)
 
 
 def _best_normalisation(
