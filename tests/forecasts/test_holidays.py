@@ -2,6 +2,7 @@
 
 import holidays
 import numpy as np
+import pandas as pd
 import pytest
 
 from tests.forecasts.test_models import fitted, panel
@@ -94,3 +95,11 @@ def test_each_hour_of_a_holiday_has_its_own_effect():
     is_past = X.when < "2021-05-22"
     model = fitted(X[is_past], y[is_past], series="id", horizon=168, holidays="DE")
     np.testing.assert_allclose(model.predict(X[~is_past & is_holiday]), 100, rtol=0.2)
+
+
+@pytest.mark.parametrize("start, step", [("1985-01-01", "D"), ("2024-03-05", "10ms")])
+def test_rows_that_meet_no_holiday_are_forecast_as_usual(start, step):
+    X = pd.DataFrame({"when": pd.date_range(start, periods=300, freq=step)})
+    y = np.random.default_rng(0).normal(100, 1, 300)
+    forecast = fitted(X, y, horizon=5, holidays="DE").forecast()
+    np.testing.assert_allclose(forecast.prediction, 100, atol=2)

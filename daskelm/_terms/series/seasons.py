@@ -107,7 +107,8 @@ class Holidays:
         """Return the holidays within the axis, with factors for no series yet."""
         if not axis.is_dated or axis.step_length > MAX_WEEKLY_STEP:
             raise OptionError("`holidays` needs dates among the inputs, at most a week apart.")
-        steps = np.arange(axis.first_step, axis.steps(np.array([axis.last_time + YEAR]))[0] + 1)
+        later_steps = axis.steps(axis.last_time + np.arange(0, YEAR + DAY, DAY))
+        steps = np.r_[axis.first_step : axis.last_step, later_steps]
         names = _names_by_step(region, axis, steps)
         return cls(region, tuple(sorted(set(names) - {""})), np.zeros(0))
 
@@ -129,6 +130,8 @@ class Holidays:
         inputs explain, such as a promotion on that day, is no effect of the holiday.
         """
         targets, adjusted = history  # The latter are the targets without the inputs' effect.
+        if not self.names:
+            return np.ones((len(targets), 1))
         numbers = self.numbers(grid.axis, grid.steps[: targets.shape[1]])
         week, steps = max(round(WEEK / grid.axis.step_length), 1), np.flatnonzero(numbers >= 0)
         usual = np.pad(
