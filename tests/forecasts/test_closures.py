@@ -92,3 +92,14 @@ def test_spikes_that_recur_stay_in_the_quantiles():
     model = fitted(X[is_past], y[is_past], series="id", horizon=HORIZON, loss="poisson")
     highs = model.forecast(quantiles=[0.99])["q0.99"]
     assert np.median(highs.to_numpy() / means[~is_past]) > 8
+
+
+def test_each_target_of_a_planned_launch_gets_its_own_average():
+    X, series, days, means = shops(30)
+    launches = np.zeros(30)
+    launches[::3], launches[15] = np.linspace(50, 250, 10), LAST_DAY + 1
+    X["listed"] = days >= launches[series]
+    y = np.random.default_rng(0).poisson(means * X["listed"])[:, None] * [1, 1000]
+    model = fitted(X[days <= LAST_DAY], y[days <= LAST_DAY], series="id", horizon=HORIZON)
+    predictions = model.predict(X[(series == 15) & (days > LAST_DAY)]).mean(axis=0)
+    np.testing.assert_allclose(predictions, means.mean() * np.array([1, 1000]), rtol=0.4)

@@ -129,7 +129,9 @@ class Backtester:
         else:
             followed, unit = {ADJUSTED: history[ADJUSTED]}, _small_amount(history[ADJUSTED])
         horizon = grid.axis.horizon
-        return Mixture.fit(coupling, followed, grid.first_step, self.periods, horizon, unit)
+        return Mixture.fit(
+            coupling, followed, grid.first_step, self.periods, horizon, unit, grid.n_outputs
+        )
 
     def _runs_after(self, number: int) -> Iterator[Runs]:
         """Yield the runs between the cut of this number and the next one."""

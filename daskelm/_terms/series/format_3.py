@@ -97,7 +97,9 @@ class Levels(SeriesTerm):
         cycles = coupling.states(scores).reshape(n_series, period, -1)
         values = np.tile(cycles.swapaxes(1, 2).reshape(-1, period), 2)
         first_step = axis.last_step + 1 - values.shape[1]
-        mixture = Mixture.fit(coupling, {ADJUSTED: values}, first_step, periods, axis.horizon, 0.0)
+        mixture = Mixture.fit(
+            coupling, {ADJUSTED: values}, first_step, periods, axis.horizon, 0.0, scores.shape[1]
+        )
         # A history without noise can teach nothing to the regression that corrects the smoothers.
         mixture.first.readout[:] = 0
         means = values.mean(axis=1).reshape(n_series, 1, -1).repeat(2, axis=1)

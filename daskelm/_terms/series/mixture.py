@@ -157,6 +157,7 @@ class Mixture:
     coupling: Coupling
     forecasters: dict[int, Forecaster]
     weights: Floats
+    n_outputs: int
 
     @classmethod
     def fit(
@@ -167,6 +168,7 @@ class Mixture:
         periods: tuple[int, ...],
         horizon: int,
         unit: float,
+        n_outputs: int,
     ) -> "Mixture":
         """Fit a `Forecaster` to each part of a history that is in ``followed``.
 
@@ -185,7 +187,7 @@ class Mixture:
         }
         weights = np.zeros((2, 3 + len(slow_bank.slow_half_lives)))
         weights[:, min(followed)] = 1
-        return cls(coupling, forecasters, weights)
+        return cls(coupling, forecasters, weights, n_outputs)
 
     @property
     def first(self) -> Forecaster:
@@ -204,7 +206,9 @@ class Mixture:
             ways[..., ADJUSTED], errors = forecaster(series, steps)
             ways[..., ADJUSTED + 1 : -1] = forecaster.states.slow[series, 0]
             if self._lacks_level.any():
-                ways[self._lacks_level[series], ADJUSTED:-1] = self._known_levels.mean()
+                lacks = self._lacks_level[series]
+                means, _ = self._moments_of_levels(series[lacks])
+                ways[lacks, ADJUSTED:-1] = means[:, None]
             of_bank = ways[..., ADJUSTED, None]
             is_outdated = np.abs(ways - of_bank) > _MAX_SLOW_DISTANCE * errors[..., None]
             ways = np.where(is_outdated, of_bank, ways)
@@ -244,7 +248,8 @@ class Mixture:
         for way, forecaster in self.forecasters.items():
             sizes[..., way] = forecaster.error_sizes()
         if self._lacks_level.any():
-            sizes[0, self._lacks_level] = self._known_levels.std() + np.nanmean(sizes[0])
+            means, deviations = self._moments_of_levels(np.flatnonzero(self._lacks_level))
+            sizes[0, self._lacks_level] = (deviations + np.abs(means) / 2)[:, None]
         return sizes
 
     @property
@@ -256,9 +261,13 @@ class Mixture:
         has_level = self.forecasters.get(ADJUSTED, self.first).states.n_values > 0
         return ~has_level & has_level.any() & (ADJUSTED in self.forecasters)
 
-    @property
-    def _known_levels(self) -> Floats:
-        return self.forecasters[ADJUSTED].states.slow[~self._lacks_level, 0]
+    def _moments_of_levels(self, rows: Ints) -> tuple[Floats, Floats]:
+        """Return the mean and the standard deviation of the known levels of each row's output."""
+        levels = np.ma.array(
+            self.forecasters[ADJUSTED].states.slow[:, 0, 0], mask=self._lacks_level
+        )
+        levels, outputs = levels.reshape(-1, self.n_outputs), rows % self.n_outputs
+        return levels.mean(axis=0).filled(0)[outputs], levels.std(axis=0).filled(0)[outputs]
 
     def mixed(self, sizes: Floats) -> Floats:
         """Average a figure of the two banks, on the last axis, by their ways' weights."""

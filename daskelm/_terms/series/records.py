@@ -26,7 +26,7 @@ RECORDS: tuple[Record, ...] = (
     record("series", SeriesForecast, "axis", "index", "intercepts", "slopes", "lags", "periods",
            "holiday_region", "posterior"),
     record("series state", SeriesState, "mixture", "past", "deviations", "holidays"),
-    record("mixture", Mixture, "coupling", "forecasters", "weights"),
+    record("mixture", Mixture, "coupling", "forecasters", "weights", "n_outputs"),
     record("coupling", Coupling, "kind", "shares", "is_robust", "shift", "least_score"),
     record("forecaster", Forecaster, "bank", "states", "horizon", "hidden", "readout", "unit"),
     record("bank", Bank, "periods", "slow_half_lives", "restart_errors"),
