@@ -17,6 +17,7 @@ import numpy as np
 from daskelm._data.columns.targets import Classes
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
+from daskelm._data.split.splitters import EvalSetSplit
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import ROUGH_VALIDATION_ROWS, VALIDATION_ROWS, TrainingTable
 from daskelm._errors import Remedy
@@ -81,6 +82,8 @@ def with_eval_set_metrics(model: Model, table: TrainingTable) -> Model:
     assert validation
     unknown = _rows_of_unknown_classes(table)
     metrics = compute_metrics(model, validation.rows, validation.scores, unknown)
+    choice = replace(model.readout.choice, criterion=EvalSetSplit.criterion)
+    model = model.with_readout(replace(model.readout, choice=choice))
     return replace(model, validation=metrics, dependence_given=True)
 
 

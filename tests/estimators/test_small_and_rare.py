@@ -78,6 +78,7 @@ def test_an_eval_set_without_events_does_not_wipe_out_the_probabilities(n_events
     assert model.predict_proba(X[6000:])[:, 1].sum() == pytest.approx(y[6000:].sum(), rel=0.3)
     expected = log_loss(y[held_out], model.predict_proba(X[held_out]), labels=[False, True])
     assert model.validation_["log_loss"] == pytest.approx(expected)
+    assert model.criterion_ == "holdout"
 
 
 def test_new_rows_get_the_total_that_a_few_hundred_claims_show():
