@@ -1,4 +1,4 @@
-"""Days without sales: closures, stock-outs, and the time before a launch."""
+"""Days of unusual sales: closures, stock-outs, the time before a launch, and bulk orders."""
 
 import numpy as np
 import pytest
@@ -103,3 +103,19 @@ def test_each_target_of_a_planned_launch_gets_its_own_average():
     model = fitted(X[days <= LAST_DAY], y[days <= LAST_DAY], series="id", horizon=HORIZON)
     predictions = model.predict(X[(series == 15) & (days > LAST_DAY)]).mean(axis=0)
     np.testing.assert_allclose(predictions, means.mean() * np.array([1, 1000]), rtol=0.4)
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+def test_a_bulk_order_on_the_last_day_is_no_new_level(loss):
+    X, series, days, means = shops(20)
+    result = forecast(X, days, means * np.where((series < 5) & (days == LAST_DAY), 5, 1), loss=loss)
+    ordered = result[: 5 * HORIZON]
+    assert ordered.prediction.sum() < 1.35 * ordered["mean"].sum()
+
+
+def test_bulk_orders_that_recur_count_towards_the_mean():
+    X, _, days, means = shops(40)
+    orders = np.where(np.random.default_rng(0).random(len(X)) < 0.03, 25, 1)
+    result = forecast(X, days, means * orders)
+    expected = (1 + 0.03 * 24) * means[days > LAST_DAY]
+    assert 0.78 < np.median(result.prediction / expected) < 1.2

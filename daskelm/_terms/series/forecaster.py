@@ -80,6 +80,7 @@ class Forecaster:
             n_steps_seen = origin
             later = values[:, origin : origin + horizon]
             is_ready = (states.n_values >= _MIN_VALUES) & states.has_varied
+            is_ready &= ~states.was_surprised  # Its errors would be taken for those of all jumps.
             pairs = np.argwhere(~np.isnan(later) & is_ready[:, None])
             series, ahead = pairs[rng.permutation(len(pairs))[: _MAX_EXAMPLES // len(origins)]].T
             if len(series):

@@ -41,6 +41,10 @@ _MIN_RELATIVE_ERROR = 1e-9  # of the level, so that a constant series has a scal
 # too: then the series has moved.
 _WILD_RANGES = 4.0
 _VALUES_BEFORE_WILD = 10
+# A value moves a level by at most so many of its smoother's mean absolute errors, so that a bulk
+# order is no new level. The value after such a surprise is free to confirm it, but a jump is
+# never taken for a trend.
+_MAX_CHANGE = 3
 # These index the smoothers without a trend at the second and the third level rate. A slow level
 # (see `Bank`) that is far from the level of the first is outdated, and restarts at that of the
 # second.
@@ -49,10 +53,20 @@ _MAX_FLOAT64_SERIES = 5000
 
 # These are the columns of `States.counters`. `_LAST_STEP` is the step of the last value that was
 # used, and `_LAST_SEEN` that of the last value, used or skipped. `_ERROR_WEIGHT` is the total
-# weight in the running mean of the errors.
-(_N_VALUES, _FIRST_STEP, _LAST_STEP, _ERROR_WEIGHT, _N_NOT_POSITIVE, _LOW, _HIGH, _LAST_SEEN) = (
-    range(8)
-)
+# weight in the running mean of the errors. `_WAS_SURPRISED` is 1 if `_MAX_CHANGE` limited what
+# the last value did.
+_N_COUNTERS = 9
+(
+    _N_VALUES,
+    _FIRST_STEP,
+    _LAST_STEP,
+    _ERROR_WEIGHT,
+    _N_NOT_POSITIVE,
+    _LOW,
+    _HIGH,
+    _LAST_SEEN,
+    _WAS_SURPRISED,
+) = range(_N_COUNTERS)
 
 
 def table_dtype(n_series: int) -> type:
@@ -93,7 +107,7 @@ class Bank:
             references=np.zeros((n_series, len(periods))),
             seasons=np.full((n_series, periods.sum()), np.nan),
             slow=np.zeros((n_series, 2, len(self.slow_half_lives))),
-            counters=np.zeros((n_series, _LAST_SEEN + 1)),
+            counters=np.zeros((n_series, _N_COUNTERS)),
         )
 
     def advance(self, states: "States", values: Floats, first_step: int) -> None:
@@ -188,7 +202,7 @@ class States:
         What each step of a cycle adds, or its factor less one. NaN if it has had no value.
     slow : array of shape (n_series, 2, n_half_lives)
         The slow levels, and the weight of the values behind each.
-    counters : array of shape (n_series, 8)
+    counters : array of shape (n_series, 9)
         The number of values, their range, the first and last steps, and the like.
     """
 
@@ -223,6 +237,11 @@ class States:
     def steps_behind(self, step: int) -> Ints:
         """Return by how many steps each series' last value precedes this step, if it has one."""
         return np.where(self.n_values > 0, step - self.counters[:, _LAST_STEP], 0).astype(int)
+
+    @property
+    def was_surprised(self) -> Bools:
+        """Whether the last value was so unexpected that it has only partly moved the levels."""
+        return self.counters[:, _WAS_SURPRISED] > 0
 
     @property
     def has_varied(self) -> Bools:
@@ -312,6 +331,8 @@ def _advance(
             was_skipped = counter[_LAST_SEEN] > counter[_LAST_STEP]
             counter[_LAST_SEEN] = step
             if is_wild and not was_skipped:
+                if value > high:  # If such peaks recur, they soon count.
+                    counter[_HIGH] = high + reach
                 continue
 
             if not counter[_N_VALUES]:
@@ -345,6 +366,8 @@ def _advance(
             memory = _ERROR_CYCLES * longest + _ERROR_STEPS
             counter[_ERROR_WEIGHT] = counter[_ERROR_WEIGHT] * (1 - 1 / memory) + 1
             error_rate = 1 / counter[_ERROR_WEIGHT]
+            is_limited = not (was_skipped or counter[_WAS_SURPRISED])
+            counter[_WAS_SURPRISED] = 0
             trend_left = _TREND_DAMPING**gap
             trend_steps = _TREND_DAMPING * (1 - trend_left) / (1 - _TREND_DAMPING)
 
@@ -369,10 +392,14 @@ def _advance(
                     error = adjusted - expected
                     errors[kind, rate] += error_rate * (abs(error) * factor - errors[kind, rate])
                     change = _LEVEL_RATE[rate] * error
+                    limit = _MAX_CHANGE * errors[kind, rate] / factor
+                    limited = min(max(change, -limit), limit)
+                    if is_limited and limited != change:
+                        change, counter[_WAS_SURPRISED] = limited, 1
                     levels[kind, rate] = expected + change
                     if _TREND_RATE[rate] > 0:  # A young trend is the mean of all changes.
                         trend_rate = max(_TREND_RATE[rate], 1 / (n_values + 1))
-                        trends[kind, rate] = trend_left * trends[kind, rate] + trend_rate * change
+                        trends[kind, rate] = trend_left * trends[kind, rate] + trend_rate * limited
 
                 if period > 1:
                     reference += _REFERENCE_RATE * (adjusted - reference)
