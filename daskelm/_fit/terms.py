@@ -264,7 +264,9 @@ def _shifts_for_new_rows(of_dense: StageData, validation: Block, clusters: Ints 
     no_shifts = np.zeros(validation.y.shape[1])
     if training.sample_share < 1:  # The sample's own events would be noisy then.
         return no_shifts
-    sample = training.sample
+    # The inputs are not needed, and those of a wide table would be slow to copy.
+    blocks = training.sample_blocks.blocks
+    sample = Block.concatenate([replace(block, X=np.empty((len(block), 0))) for block in blocks])
     weights, shares = weights_for_totals(sample, loss), weights_for_totals(validation, loss)
     targets = sample.y if loss.has_log_link else sample.y > 0
     # One wild logarithm would be the whole sum of the dense term's predictions.
