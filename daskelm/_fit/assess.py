@@ -212,7 +212,7 @@ def _residuals(model: Model, validation: Validation, spreads: LevelSpreads) -> R
     usual errors (``scales``) and by their growth with the distance ahead (``widening``).
     """
     if validation.backtest:
-        validation = validation[np.flatnonzero(~validation.backtest.is_wild)]
+        validation = validation[np.flatnonzero(~validation.backtest.is_launch)]
     validation = validation[: rows_to_keep(model.n_outputs)]
     rows, means = on_count_scale(model, validation.rows, validation.scores)
     scales, widening, shifts = None, spreads(rows.X), None

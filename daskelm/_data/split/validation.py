@@ -28,8 +28,9 @@ class BacktestRows:
         The factor by which errors grow at the row's distance, which widens its prediction interval.
     bias : array of shape (n_rows, n_outputs)
         A shift of the score, which stands for the error that forecasts made at one time share.
-    is_wild : array of shape (n_rows,)
-        Whether the error is so large that it would ruin the intervals of other series.
+    is_launch : array of shape (n_rows,)
+        Whether a series that was forecast as nearly zero has begun to sell. Such an error would
+        ruin the intervals of other series.
     """
 
     origin: Floats
@@ -38,7 +39,7 @@ class BacktestRows:
     scales: Floats
     widening: Floats
     bias: Floats
-    is_wild: Bools
+    is_launch: Bools
 
     def __getitem__(self, kept: Ints | slice) -> "BacktestRows":
         return BacktestRows(**{name: values[kept] for name, values in vars(self).items()})

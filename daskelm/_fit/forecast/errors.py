@@ -69,7 +69,7 @@ def validated(
     scores = model.predictor.clipped(runs.scores(mixture).copy())
     residuals, curvatures = model.loss.working_residuals(with_offsets(scores, rows), rows.y)
     scales, rates, limit = np.ones(scores.shape), np.zeros(len(rows)), np.inf
-    prior_share, is_wild = 0.0, np.zeros(len(rows), bool)
+    prior_share, is_launch = 0.0, np.zeros(len(rows), bool)
     if mixture and outlook.errors.scales is not None:
         scales, rates = mixture.mixed(runs.errors), mixture.mixed(runs.rates)[:, 0]
         residuals, limit = residuals / scales, MAX_ERROR
@@ -82,11 +82,11 @@ def validated(
         limit = MAX_ERROR * np.quantile(np.abs(residuals), USUAL_SHARE)
         # Spikes that recur belong in the intervals. But a launch, whose series has been forecast as
         # nearly nothing, would widen those of all small series.
-        series = panel.series[runs.rows]
-        typical = sums_by_group(series, 0, rows.y)[series] / np.bincount(series)[series, None]
-        is_unforeseen = model.loss.inverse_link(with_offsets(scores, rows)) < MIN_FACTOR * typical
         if not panel.is_intermittent:  # Otherwise any series' first sale would look like one.
-            is_wild = (is_unforeseen & (residuals > limit)).any(axis=1)
+            series = panel.series[runs.rows]
+            means = sums_by_group(series, 0, rows.y)[series] / np.bincount(series)[series, None]
+            forecasts = model.loss.inverse_link(with_offsets(scores, rows))
+            is_launch = ((forecasts < MIN_FACTOR * means) & (residuals > limit)).any(axis=1)
     # If most targets are zero (intermittent), errors get neither growth nor bias. Errors that were
     # stretched or shifted would no longer give quantiles of exactly zero.
     growth = ErrorGrowth()
@@ -119,7 +119,7 @@ def validated(
         scales=scales,
         widening=widening,
         bias=bias if model.loss.has_identity_link else np.log1p(bias.clip(-0.9)),
-        is_wild=is_wild,
+        is_launch=is_launch,
     )
     # The forecasts of one row from several origins err together.
     return model, Validation(rows, scores, clusters=runs.rows, backtest=backtest)

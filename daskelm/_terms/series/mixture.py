@@ -205,10 +205,9 @@ class Mixture:
         if forecaster := self.forecasters.get(ADJUSTED):
             ways[..., ADJUSTED], errors = forecaster(series, steps)
             ways[..., ADJUSTED + 1 : -1] = forecaster.states.slow[series, 0]
-            if self._lacks_level.any():
-                lacks = self._lacks_level[series]
-                means, _ = self._moments_of_levels(series[lacks])
-                ways[lacks, ADJUSTED:-1] = means[:, None]
+            if (lacks_level := self._lacks_level[series]).any():
+                means, _ = self._moments_of_levels(series[lacks_level])
+                ways[lacks_level, ADJUSTED:-1] = means[:, None]
             of_bank = ways[..., ADJUSTED, None]
             is_outdated = np.abs(ways - of_bank) > _MAX_SLOW_DISTANCE * errors[..., None]
             ways = np.where(is_outdated, of_bank, ways)
@@ -229,6 +228,7 @@ class Mixture:
         The arguments and the results broadcast, but for the last axis of the `ways`.
         """
         weights = self._distance_shares(distances) @ self.weights
+        # Where the first way is NaN, the second gets its weight.
         passed_on = np.where(np.isnan(ways[..., TARGETS]), weights[..., TARGETS], 0)
         state = np.vecdot(weights[..., ADJUSTED:], ways[..., ADJUSTED:])
         state = holiday_factors * (state + passed_on * ways[..., ADJUSTED])
@@ -247,19 +247,23 @@ class Mixture:
         sizes = np.full((2, len(self.first.states), 2), np.nan)
         for way, forecaster in self.forecasters.items():
             sizes[..., way] = forecaster.error_sizes()
-        if self._lacks_level.any():
-            means, deviations = self._moments_of_levels(np.flatnonzero(self._lacks_level))
-            sizes[0, self._lacks_level] = (deviations + np.abs(means) / 2)[:, None]
+        if len(rows := np.flatnonzero(self._lacks_level)):
+            # Such a series may lie far from the average, even if all the others are alike.
+            means, deviations = self._moments_of_levels(rows)
+            sizes[0, rows] = (deviations + np.abs(means) / 2)[:, None]
         return sizes
 
     @property
     def _lacks_level(self) -> Bools:
-        """Which series the inputs have always switched off, as before a launch, if not all.
+        """Which series the inputs have always switched off, as before a launch.
 
-        Such a series has no adjusted targets, and is taken to be an average one.
+        Such a series has no adjusted targets, and is taken to be an average one. If no series has
+        any, there is no average, and none counts.
         """
-        has_level = self.forecasters.get(ADJUSTED, self.first).states.n_values > 0
-        return ~has_level & has_level.any() & (ADJUSTED in self.forecasters)
+        if ADJUSTED not in self.forecasters:
+            return np.zeros(len(self.first.states), bool)
+        has_level = self.forecasters[ADJUSTED].states.n_values > 0
+        return ~has_level & has_level.any()
 
     def _moments_of_levels(self, rows: Ints) -> tuple[Floats, Floats]:
         """Return the mean and the standard deviation of the known levels of each row's output."""

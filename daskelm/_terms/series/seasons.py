@@ -167,7 +167,8 @@ def _relative_effects(actual: Floats, low: Floats, high: Floats, n_days: Floats)
     """Return the share by which each holiday raises each series, shrunk towards that of all.
 
     All arrays have shape (n_series, n_outputs, n_holidays). The first three are a series' sums over
-    a holiday's ``n_days``: of its values, and of the lower and the higher of each one's neighbours.
+    a holiday's ``n_days``: of its values, and of the lower and the higher of each one's two
+    neighbours, the values a week before and a week after.
     """
     signs = np.sign((low + high).sum(axis=2, keepdims=True))
     expected = (signs * (low + high) / 2).clip(0)
@@ -183,8 +184,9 @@ def _relative_effects(actual: Floats, low: Floats, high: Floats, n_days: Floats)
     noise = divide_or_zero((high - low).sum(axis=2, keepdims=True) / n_seen, mean_expected)
     priors = mean_expected * (1 / n_days.clip(1) + (2 * noise) ** 2)
     total_excess = (excess - common * expected).sum(axis=2, keepdims=True)
-    totals = expected.sum(axis=2, keepdims=True) + priors.min(axis=2, keepdims=True)
-    effects = common + divide_or_zero(total_excess, totals)
+    total_expected = expected.sum(axis=2, keepdims=True)
+    least_prior = priors.min(axis=2, keepdims=True)
+    effects = common + divide_or_zero(total_excess, total_expected + least_prior)
     return effects + divide_or_zero(excess - effects * expected, expected + priors)
 
 

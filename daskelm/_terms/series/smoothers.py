@@ -366,7 +366,7 @@ def _advance(
             memory = _ERROR_CYCLES * longest + _ERROR_STEPS
             counter[_ERROR_WEIGHT] = counter[_ERROR_WEIGHT] * (1 - 1 / memory) + 1
             error_rate = 1 / counter[_ERROR_WEIGHT]
-            is_limited = not (was_skipped or counter[_WAS_SURPRISED])
+            is_unconfirmed = not (was_skipped or counter[_WAS_SURPRISED])
             counter[_WAS_SURPRISED] = 0
             trend_left = _TREND_DAMPING**gap
             trend_steps = _TREND_DAMPING * (1 - trend_left) / (1 - _TREND_DAMPING)
@@ -393,13 +393,14 @@ def _advance(
                     errors[kind, rate] += error_rate * (abs(error) * factor - errors[kind, rate])
                     change = _LEVEL_RATE[rate] * error
                     limit = _MAX_CHANGE * errors[kind, rate] / factor
-                    limited = min(max(change, -limit), limit)
-                    if is_limited and limited != change:
-                        change, counter[_WAS_SURPRISED] = limited, 1
+                    clipped_change = min(max(change, -limit), limit)
+                    if is_unconfirmed and clipped_change != change:
+                        change, counter[_WAS_SURPRISED] = clipped_change, 1
                     levels[kind, rate] = expected + change
                     if _TREND_RATE[rate] > 0:  # A young trend is the mean of all changes.
                         trend_rate = max(_TREND_RATE[rate], 1 / (n_values + 1))
-                        trends[kind, rate] = trend_left * trends[kind, rate] + trend_rate * limited
+                        trends[kind, rate] *= trend_left
+                        trends[kind, rate] += trend_rate * clipped_change
 
                 if period > 1:
                     reference += _REFERENCE_RATE * (adjusted - reference)
