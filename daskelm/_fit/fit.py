@@ -25,7 +25,7 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import one_core
 from daskelm._data.split.roles import Roles
 from daskelm._data.split.validation import Validation
-from daskelm._data.table import VALIDATION_ROWS, TrainingTable
+from daskelm._data.table import TrainingTable
 from daskelm._fit.assess import assess, with_eval_set_metrics
 from daskelm._fit.extremes import check_targets
 from daskelm._fit.forecast.breaks import with_breaks
@@ -33,22 +33,22 @@ from daskelm._fit.forecast.errors import warn_of_low_last_step
 from daskelm._fit.forecast.panel import read_panel
 from daskelm._fit.forecast.stage import with_forecast
 from daskelm._fit.forecast.trial import choose_normalisation
+from daskelm._fit.intercept import matching_the_total
 from daskelm._fit.plan import Plan, make_plan
 from daskelm._fit.prepare import final_plan, first_plan
 from daskelm._fit.settings import Settings
-from daskelm._fit.terms import FittedTerms, fit_terms, weights_for_totals
+from daskelm._fit.terms import FittedTerms, fit_terms
 from daskelm._model.model import Model
 from daskelm._model.support import support_of
 from daskelm._terms.dense.builders import layer_builder
 from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.options import LayerOptions, ReadoutOptions
 from daskelm._terms.dense.stage import DenseStage
-from daskelm._terms.dense.term import dense_of, shifted
+from daskelm._terms.dense.term import dense_of
 
 # With sparse terms, passes do little for each row, and the scan does much for each block (chunk) of
 # rows. So blocks are made long.
 _MIN_BLOCK_ROWS = 2**16
-_CLOSE_TOTAL = 0.01  # A predicted total within this share of the true one is not corrected.
 _OUTLIER_DEVIATION = 3  # times the range of most targets; only outliers make it so large
 
 
@@ -96,7 +96,7 @@ def _follow_plan(table: TrainingTable, plan: Plan) -> Model:
     elif validation and loss.has_log_link and not fitted.has_matched_total:
         # A plain ELM with a given penalty stays at the optimum of its loss, whatever its total.
         if plan.stages or not settings.readout.has_fixed_penalty:
-            model, validation = _matching_the_total(model, validation, table)
+            model, validation = matching_the_total(model, validation, table)
     elif validation and moments and loss.quadratic and plan.roles.splitter and not table.eval_set:
         validation = _at_the_final_level(model, validation, moments)
     model.require_monotone()
@@ -136,27 +136,6 @@ def _assemble(fitted: FittedTerms, table: TrainingTable, plan: Plan) -> Model:
         target_scales=fitted.scales.sizes,
         is_updatable=settings.is_best_model,
     )
-
-
-def _matching_the_total(
-    model: Model, validation: Validation, table: TrainingTable
-) -> tuple[Model, Validation]:
-    """Move the intercepts of a log link as far as the sample is sure that the total is off.
-
-    Only the Poisson loss keeps the total by itself. The others fall short as they fit more closely.
-    """
-    rows = table.numeric_examples[:VALIDATION_ROWS]
-    means = model.loss.inverse_link(model.predictor.with_offsets(rows))
-    weights = weights_for_totals(rows, model.loss)
-    predicted_total, total = weights @ means, weights @ rows.y
-    ratio = np.where(total > 0, total / predicted_total, 1)
-    unsampled_share = max(1 - table.examples.repeats[:VALIDATION_ROWS].sum() / model.n_rows, 0)
-    variance = unsampled_share * weights**2 @ (rows.y / ratio - means) ** 2
-    standard_error = np.sqrt(variance) / predicted_total
-    gap = np.log(ratio)
-    shift = np.sign(gap) * (np.abs(gap) - _CLOSE_TOTAL - 2 * standard_error).clip(0)
-    model = replace(model, terms=shifted(model.terms, shift))
-    return model, replace(validation, scores=validation.scores + shift)
 
 
 def _at_the_final_level(model: Model, validation: Validation, targets: Moments) -> Validation:

@@ -22,17 +22,17 @@ import numpy as np
 from daskelm._data.codes.axes import fit_axes
 from daskelm._data.codes.coded import Coded
 from daskelm._data.codes.identifiers import with_identifiers
-from daskelm._data.columns.moments import divide_or_zero
 from daskelm._data.columns.targets import Classes
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import TrainingTable
+from daskelm._fit.intercept import shifts_for_new_rows
 from daskelm._fit.plan import Plan
-from daskelm._math.arrays import TINY, Floats, Ints, sums_by_group
+from daskelm._math.arrays import Floats, Ints
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class
-from daskelm._math.losses.regression import Huber, TweedieFamily
+from daskelm._math.losses.regression import Huber
 from daskelm._terms.base import ZERO_PRIOR, Prior, Term
 from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.options import ReadoutOptions
@@ -49,17 +49,14 @@ from daskelm._terms.rows import (
     split_rows,
 )
 from daskelm._terms.stage import (
-    SURE_GAIN_AMONG_MANY,
     Addition,
     Blend,
     LossComparison,
     Stage,
     StageData,
-    is_sure_gain,
 )
 
 _ALIKE = 2  # Targets whose sizes lie within this ratio are left as they are.
-_USUAL_SCORES = 0.99  # This share of the dense term's scores are taken not to be wild.
 
 
 @dataclass(frozen=True)
@@ -231,7 +228,7 @@ def _fit_with_sparse_terms(
         terms = (*_blended(terms, Blend(step.blend, data.constant)), step.term)
     shifts = np.zeros(table.n_outputs)
     if additions and not (loss.has_identity_link or plan.timing):
-        shifts = _shifts_for_new_rows(of_dense, data.validation, _clusters(data.validation, plan))
+        shifts = shifts_for_new_rows(of_dense, data.validation, _clusters(data.validation, plan))
     validation = _validation(plus_scores(data.validation, shifts), table, plan, scales)
     del data, of_dense  # They hold the scores of all sampled rows.
     validated = scales.multiplied([term.for_prediction() for term in shifted(terms, shifts)])
@@ -249,57 +246,6 @@ def _fit_with_sparse_terms(
     return FittedTerms(
         terms, loss, scales, validation, skipped, steps, split.final, validated, any(shifts)
     )
-
-
-def _shifts_for_new_rows(of_dense: StageData, validation: Block, clusters: Ints | None) -> Floats:
-    """Return the shift of each output's score that gives new rows the right total, or zero.
-
-    Sparse terms meet the training total partly by raising the very rows that have events. If those
-    are few, new rows then get too little. The validation rows' own events are too few to show
-    that. But the dense term's predictions for them, scaled to the training total, have far less
-    noise. ``of_dense`` has the rows with the dense term's scores, and ``validation`` with all.
-    Validation rows with the same number in ``clusters`` are not independent.
-    """
-    loss, training = of_dense.training.loss, of_dense.training
-    no_shifts = np.zeros(validation.y.shape[1])
-    if training.sample_share < 1:  # The sample's own events would be noisy then.
-        return no_shifts
-    # The inputs are not needed, and those of a wide table would be slow to copy.
-    blocks = training.sample_blocks.blocks
-    sample = Block.concatenate([replace(block, X=np.empty((len(block), 0))) for block in blocks])
-    weights, shares = weights_for_totals(sample, loss), weights_for_totals(validation, loss)
-    targets = sample.y if loss.has_log_link else sample.y > 0
-    # One wild logarithm would be the whole sum of the dense term's predictions.
-    limits = np.quantile(sample.base, _USUAL_SCORES, axis=0) if loss.has_log_link else np.inf
-    factors = (weights @ targets) / (weights @ loss.inverse_link(sample.base.clip(max=limits)))
-    expected = factors * loss.inverse_link(of_dense.validation.base.clip(max=limits))
-    predicted = loss.inverse_link(validation.base)
-
-    means = np.array([shares @ expected, shares @ predicted]).clip(TINY)
-    deviations = shares[:, None] * (expected - means[0] / means[1] * predicted)
-    if clusters is not None:
-        deviations = sums_by_group(np.unique(clusters, return_inverse=True)[1], 0, deviations)
-    levels = np.log(means)
-    if not loss.has_log_link and means.shape[1] == 1:  # Two classes have log odds.
-        levels -= np.log((1 - means).clip(TINY))
-    # A gap that may be chance is shrunk to zero, as by James and Stein.
-    sure_shares = 1 - divide_or_zero(np.sum(deviations**2, axis=0), (means[0] - means[1]) ** 2)
-    shifts = sure_shares.clip(0) * (levels[0] - levels[1])
-    if loss.has_log_link:  # A total that is too high comes from a few wild rows, and not from all.
-        shifts = shifts.clip(0)
-    # The rows of an `eval_set` may really be unlike the training rows.
-    before, after = (loss(validation.base + shift, validation.y)[0] for shift in (0, shifts))
-    is_refuted = is_sure_gain(validation.weights * (after - before), SURE_GAIN_AMONG_MANY)
-    return no_shifts if is_refuted else shifts
-
-
-def weights_for_totals(rows: Block, loss: Loss) -> Floats:
-    """Return the weights, which add up to one, by which predictions and targets are summed."""
-    weights = rows.weights
-    if rows.offset is not None and isinstance(loss, TweedieFamily):
-        # Rows are weighted as in the loss, or the noise of a few with large offsets would decide.
-        weights = weights * np.exp((1 - loss.power) * (rows.offset - rows.offset.mean()))
-    return weights / weights.sum()
 
 
 def _choose_terms(
