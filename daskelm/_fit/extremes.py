@@ -15,6 +15,7 @@ from dataclasses import replace
 import numpy as np
 
 from daskelm._data.columns.moments import Moments
+from daskelm._data.columns.targets import describe_row_of_totals
 from daskelm._data.offsets import without_base
 from daskelm._data.rows.block import Block, Parts
 from daskelm._data.rows.rows import Rows
@@ -29,10 +30,6 @@ _TAIL = 0.02  # The usual range of the targets leaves out this share at either e
 # An extreme target lies this many usual ranges from the median. In an update, a target is far if it
 # lies beyond the earlier targets by this many times their range.
 _MIN_RANGES = 10
-# By chance, one target may be the sum of a few others, or of a geometric series. So a total must
-# sum this many distinct values, each below this share of it.
-_MIN_SUMMED_VALUES = 10
-_MAX_SHARE_OF_A_SUM = 0.25
 # Fewer rows than this cannot show harm. Fewer far targets than this are taken for outliers, whereas
 # more may be in another unit.
 _MIN_JUDGED_ROWS = 10
@@ -49,18 +46,10 @@ def check_targets(rows: Rows, moments: Moments, sample: Floats, n_rows: int, los
     ``moments`` are those of all ``n_rows`` targets, and ``sample`` has some of them, with the shape
     (n_sampled, n_outputs). The rows are read only if the moments show that some are extreme.
     """
-    totals = moments.mean * moments.count
-    farthest = np.where(totals < 0, moments.low, moments.high)
-    for output in np.flatnonzero(np.isclose(2 * farthest, totals, atol=0) & (totals != 0)):
-        target = farthest[output]
-        shares = np.unique(sample[:, output]) / target
-        others = shares[shares < 1]
-        if len(others) >= _MIN_SUMMED_VALUES and others.max() < _MAX_SHARE_OF_A_SUM:
-            raise UserError(
-                f"The target {target:.12g} is the sum of all the others, as in a row of totals.",
-                "Remove that row.",
-            )
+    if problem := describe_row_of_totals(moments, sample.T):
+        raise UserError(f"{problem}.", "Remove that row.")
 
+    totals = moments.mean * moments.count
     low, median, high = np.quantile(sample, [_TAIL, 0.5, 1 - _TAIL], axis=0, method="nearest")
     dominating_distance = moments.deviation * np.sqrt(_MIN_SHARE_OF_SQUARES * n_rows)
     limits = np.maximum(_MIN_RANGES * (high - low), dominating_distance)

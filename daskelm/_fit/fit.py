@@ -75,6 +75,8 @@ def _follow_plan(table: TrainingTable, plan: Plan) -> Model:
     settings, loss = plan.settings, plan.settings.readout.objective
     if moments := table.scan and table.scan.targets:
         check_targets(table.rows, moments, table.examples.y, plan.table.n_rows, loss)
+    if (given := table.eval_set) and given.scan and given.scan.targets:
+        check_targets(given.rows, given.scan.targets, given.examples.y, given.scan.n_rows, loss)
 
     raw_table = table
     if timing := plan.timing:  # The terms then learn what the series' own history leaves.

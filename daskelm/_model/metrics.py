@@ -21,7 +21,13 @@ from scipy.special import logit
 
 from daskelm._data.columns.drift import Drift, DriftCheck
 from daskelm._data.columns.moments import Moments
-from daskelm._data.columns.targets import Classes, check_labels, check_real_targets, check_weights
+from daskelm._data.columns.targets import (
+    Classes,
+    check_labels,
+    check_real_targets,
+    check_weights,
+    describe_row_of_totals,
+)
 from daskelm._data.offsets import checked_offsets
 from daskelm._data.rows.block import Block, Parts, Sums
 from daskelm._data.rows.rows import Rows
@@ -82,6 +88,11 @@ def score(
     if model.classes and sums.n_unknown_labels:
         known = first_few(list(map(repr, model.classes.labels.tolist())))
         lines.append(f"{sums.n_unknown_labels:,} row(s) have a label other than {known}")
+    if isinstance(sums.model, ErrorSums):
+        # The mean targets of the histograms' bins serve as a sample.
+        binned = [each.sums[1] / each.sums[0] for each in sums.model.histograms.items]
+        if problem := describe_row_of_totals(sums.model.targets, binned):
+            lines.append(problem)
     return metrics, lines
 
 

@@ -9,6 +9,7 @@ A `Block` holds the rows that one Dask task works on, and `Rows` is a lazy seque
 
 import unicodedata
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 from daskelm._data.columns.columns import MAX_MAGNITUDE, find_columns
+from daskelm._data.columns.moments import Moments
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.rows import Rows
 from daskelm._data.text.cells import fold_case
@@ -28,6 +30,10 @@ _MAX_CLASSES = 1000  # A target with more values is almost surely a quantity.
 # Between these magnitudes, float32 can hold the sum of squares over a batch of rows.
 MIN_FLOAT32_MAGNITUDE = 1e-18
 _MAX_FLOAT32_MAGNITUDE = 1e17
+# By chance, one target may be the sum of a few others, or of a geometric series. So a total must
+# sum this many distinct values, each below this share of it.
+_MIN_SUMMED_VALUES = 10
+_MAX_SHARE_OF_A_SUM = 0.25
 
 
 def check_weights(block: Block) -> Block:
@@ -269,3 +275,19 @@ def _as_floats(values: Any, name: str) -> Floats:
         return values.astype(float, copy=False)
     except (TypeError, ValueError) as error:
         raise UserError(f"{name} must hold real numbers ({error}).") from error
+
+
+def describe_row_of_totals(moments: Moments, samples: Sequence[Floats] | Floats) -> str | None:
+    """Return a sentence that names a target which is the sum of all the others, if there is one.
+
+    ``moments`` are those of all rows' targets, and ``samples`` has some values of each output.
+    """
+    totals = moments.mean * moments.count
+    farthest = np.where(totals < 0, moments.low, moments.high)
+    for output in np.flatnonzero(np.isclose(2 * farthest, totals, atol=0) & (totals != 0)):
+        target = farthest[output]
+        shares = np.unique(samples[output]) / target
+        others = shares[~np.isclose(shares, 1)]
+        if len(others) >= _MIN_SUMMED_VALUES and others.max() < _MAX_SHARE_OF_A_SUM:
+            return f"The target {target:.12g} is the sum of all the others, as in a row of totals"
+    return None

@@ -296,7 +296,7 @@ def _scan_block(block: Block, request: ScanRequest) -> Scan:
         inputs=inputs,
         examples=examples,
         classes=Classes.of(kept.y, weights) if request.classes else None,
-        targets=Moments.of(kept.y, weights) if request.layer and is_regression else None,
+        targets=Moments.of(kept.y, weights) if is_regression else None,
         pairs=pairs,
     )
 
