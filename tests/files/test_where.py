@@ -103,6 +103,26 @@ def test_cells_are_compared_as_the_options_read_them(cli):
     assert json.loads(cli(*train, *flags).stdout)["rows"] == 13
 
 
+def test_amounts_and_dates_are_not_compared_as_text(cli):
+    TABLE.assign(
+        day=TABLE.day.dt.strftime("%d/%m/%Y"),
+        month=TABLE.day.dt.strftime("%Y-%m"),
+        rebate=[f"{5 * (row % 3)}%" for row in ROW],
+        seat=np.array(["12", "12a"])[ROW % 2],
+    ).to_csv("t.csv", index=False)
+    for text in "day >= 01/02/2024", "row > 1,000", "row != $5", "rebate >= 10%", "rebate != 0":
+        with pytest.raises(UserError, match="cannot compare"):
+            rows_of("t.csv", text)
+    for text, expected in {
+        "day = 01/02/2024": ROW == 31,
+        "month >= 2024-02": ROW >= 31,
+        "rebate != 0%": ROW % 3 > 0,
+        "rebate >= '5%'": ROW % 3 == 1,
+        "seat != 12": ROW % 2 == 1,
+    }.items():
+        assert rows_of("t.csv", text) == ROW[expected].tolist(), text
+
+
 def test_every_command_and_job_files_take_it(cli):
     TABLE.to_parquet("t.parquet")
     Path("job.yaml").write_text(

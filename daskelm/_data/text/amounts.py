@@ -88,6 +88,13 @@ class Amounts:
         return np.isin(self.units, units)
 
     @property
+    def are_unmistakable(self) -> Bools:
+        """Which texts are money, percentages or bare numbers, and so cannot be codes like "12a"."""
+        is_well_formed = np.asarray(pc.coalesce(self.plain("."), self.plain(",")).is_valid())
+        stated_units = set(filter(None, self.units))
+        return is_well_formed & self.has_unit("", *filter(is_money_or_percent, stated_units))
+
+    @property
     def show_unit(self) -> Bools:
         """Which texts are amounts that show what unit the column has, or that it has none.
 

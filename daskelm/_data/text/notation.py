@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from daskelm._data.text import dates
-from daskelm._data.text.amounts import Amounts, distinct_units, is_money_or_percent
+from daskelm._data.text.amounts import Amounts, distinct_units
 from daskelm._data.text.cells import Cells, Meaning, matches
 from daskelm._errors import Remedy, UserError
 from daskelm._math.arrays import Bools, Floats, Ints
@@ -254,7 +254,7 @@ def _amount_notation(column: _SpellingCounts) -> Notation | None:
     stated_units = set(amounts.units[is_amount]) - {""}
     if is_amount.sum() < _MIN_QUANTITY_VALUES or len(stated_units) > _MAX_UNITS:
         # The values may be names or identifiers, so only the unmistakable units count.
-        is_amount &= amounts.has_unit("", *filter(is_money_or_percent, stated_units))
+        is_amount = amounts.are_unmistakable
     if not ((is_amount & column.is_word).any() and column.is_mostly(is_amount)):
         return None
     shows_unit = is_amount & amounts.show_unit

@@ -23,6 +23,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from daskelm._data.columns.columns import find_columns, normalise_name
+from daskelm._data.text.amounts import Amounts
 from daskelm._data.text.cells import (
     MAX_EXACT_INTEGER,
     MISSING_SPELLINGS,
@@ -31,6 +32,7 @@ from daskelm._data.text.cells import (
     is_in,
     parse,
 )
+from daskelm._data.text.dates import looks_like_date
 from daskelm._errors import UserError
 from daskelm._io.files.column_types import is_text, plain_values, to_series
 from daskelm._math.arrays import Bools
@@ -143,12 +145,21 @@ class Condition:
     def _compare_spellings(self, cells: Cells, compare: Callable, value: str) -> Bools:
         """Compare each distinct text as a number or a date if the value is one, or else as text."""
         (meaning,), (number,) = parse(pa.array([value]))
+        is_ordered = compare not in (operator.eq, operator.ne)
         if meaning in (Meaning.MISSING, Meaning.WORD):
+            has_quantities = np.isin(cells.meanings, [Meaning.NUMBER, Meaning.TIMESTAMP]).any()
+            if (is_ordered or has_quantities) and _is_amount_or_date(value):
+                raise UserError(
+                    f"--where cannot compare {value} with {self.column!r}. Write numbers as "
+                    "1234.5 and dates as 2024-01-31, or put the value in quotes to compare text."
+                )
             return np.asarray(compare(cells.spellings.to_pandas(), _unquoted(value))) & ~cells.empty
         is_present = cells.meanings != Meaning.MISSING
-        is_ordered = compare not in (operator.eq, operator.ne)
         unlike = cells.spellings.filter(is_present & (cells.meanings != meaning))
-        if len(unlike) and (is_ordered or meaning == Meaning.TIMESTAMP):
+        if not (is_ordered or meaning == Meaning.TIMESTAMP):
+            # A word is simply unequal to a number, but "0%" is not unequal to 0.
+            unlike = unlike.filter(Amounts.of(unlike).are_unmistakable)
+        if len(unlike):
             raise UserError(
                 f"--where cannot compare {value} with {unlike[0].as_py()!r} in "
                 f"{self.column!r}. Say how to read the cells (--decimal, --date-format), or put "
@@ -164,6 +175,15 @@ class Condition:
             tied = cells.spellings.filter(is_tied).to_pylist()
             is_met[is_tied] = [compare(Decimal(text), Decimal(value)) for text in tied]
         return is_met & is_present
+
+
+def _is_amount_or_date(value: str) -> bool:
+    """Return whether a value such as $5 or 31/01/2024 has an order that its text does not show."""
+    if value != _unquoted(value):
+        return False
+    starts_with_year = re.match(r"\d{4}", value)  # Such dates sort as their texts do.
+    is_date = looks_like_date(value) and not starts_with_year
+    return is_date or Amounts.of(pa.array([value])).are_unmistakable[0]
 
 
 def _unquoted(text: str) -> str:
