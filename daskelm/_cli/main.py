@@ -82,7 +82,6 @@ def compile_kernels() -> None:
     "--config",
     type=LOCAL_PATH,
     is_eager=True,
-    expose_value=False,
     callback=read_job_file,
     help="A YAML job file. Flags override it.",
 )

@@ -34,44 +34,56 @@ _JOB_FILE_KEYS = {
 }
 
 
-def read_job_file(context: click.Context, _: click.Parameter, path: Path | None) -> None:
-    """Make a job file's values the command's defaults, so that flags override them."""
+def read_job_file(context: click.Context, _: click.Parameter, path: Path | None) -> Path | None:
+    """Make a job file's values the command's defaults, which flags override. Return its path."""
     if path is None:
-        return
+        return None
     import yaml
 
     try:
-        job = yaml.safe_load(path.read_bytes())
+        # These are YAML's nodes, which have each value as it was typed. Loading would turn the
+        # column 1.10 into 1.1 and the country NO into false, and lose the first of two equal keys.
+        job = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {error}") from error
     by_key = {flag.lstrip("-"): option for option in context.command.params for flag in option.opts}
     paths = {"data": by_key["locations"], "output": by_key["output"]}
     context.default_map = {}
     for section, entries in _checked_mapping(job, list(_JOB_FILE_KEYS), str(path)).items():
-        if section in paths and isinstance(entries, str | list):
-            entries = {"path": entries}
-        where = f"The section {section!r} of {path}"
-        for key, value in _checked_mapping(entries, _JOB_FILE_KEYS[section].split(), where).items():
+        if section in paths and entries.id != "mapping":
+            nodes = {"path": entries}
+        else:
+            where = f"The section {section!r} of {path}"
+            nodes = _checked_mapping(entries, _JOB_FILE_KEYS[section].split(), where)
+        for key, node in nodes.items():
             option = paths[section] if key == "path" else by_key[key]
-            texts = list(map(str, value if isinstance(value, list) else [value]))
+            items = node.value if node.id == "sequence" else [node]
+            if any(item.id != "scalar" for item in items):
+                raise UserError(f"The key {key!r} of {path} takes a value, or a list of values.")
+            texts = [item.value for item in items]
             # Other options take a list as one text with commas.
             takes_several = option.multiple or option.nargs != 1
             context.default_map[str(option.name)] = texts if takes_several else ",".join(texts)
+    return path
 
 
-def _checked_mapping(content: Any, allowed_keys: list[str], where: str) -> dict[str, Any]:
-    """Return a part of a job file without its empty entries, and refuse unknown keys.
+def _checked_mapping(node: Any, allowed_keys: list[str], where: str) -> dict[str, Any]:
+    """Return the nodes of a part of a job file by their keys, without empty ones.
 
     A key may have underscores in place of hyphens. ``where`` names the part in error messages.
     """
     expected = ", ".join(allowed_keys)
-    if not isinstance(content, dict):
+    if node is None or node.id != "mapping":
         raise UserError(f"{where} must hold keys: {expected}.")
-    content = {str(key).replace("_", "-"): value for key, value in content.items()}
-    for key in content:
+    entries = {}
+    for key_node, entry in node.value:
+        key = str(key_node.value).replace("_", "-")
         if key not in allowed_keys:
             raise UserError(f"{where} has the unknown key {key!r}. It takes {expected}.")
-    return {key: value for key, value in content.items() if value is not None}
+        if key in entries:
+            raise UserError(f"{where} has the key {key!r} twice. Give several values as [a, b].")
+        entries[key] = entry
+    return {key: entry for key, entry in entries.items() if not entry.tag.endswith(":null")}
 
 
 def numbers(text: str) -> str | float | list[float]:

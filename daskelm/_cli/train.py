@@ -112,6 +112,8 @@ class TrainJob:
         self.output = locate(given["output"])
         data = data_spec(given)
         check_output(self.output, data.source.protected_paths)
+        if "config" in given:
+            check_output(self.output, [given["config"]])
         if "eval_set" in given:
             check_output(self.output, DataSpec(given["eval_set"]).source.protected_paths)
         _refuse_conflicts(given)

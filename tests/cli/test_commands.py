@@ -268,3 +268,15 @@ def test_a_bug_of_ours_is_not_shown_as_a_mistake(cli, monkeypatch):
     monkeypatch.setattr("numpy.linalg.eigh", lambda _: np.ones(2) + np.ones(3))
     with pytest.raises(ValueError, match="fault in daskelm"):
         cli(*TRAIN)
+
+
+def test_a_job_file_is_taken_as_typed_and_left_alone(cli):
+    X, y = regression(d=3)
+    pd.DataFrame(X, columns=["1.1", "1.10", "on"]).assign(no=y).to_csv("t.csv", index=False)
+    job = "data:\n  path: t.csv\n  target: no\n  drop: [1.10]\n  text:\nmodel: {neurons: 3}\n"
+    Path("job.yaml").write_text(job)
+    cli("train", "--config", "job.yaml", "-o", "m.elm")
+    assert load("m.elm").feature_names_in_.tolist() == ["1.1", "on"]
+    cli("train", "--config", "job.yaml", "-o", "job.yaml", fails="would overwrite the input")
+    Path("job.yaml").write_text(job.replace("text:", "drop: on"))
+    cli("train", "--config", "job.yaml", "-o", "m.elm", fails="the key 'drop' twice")
