@@ -88,3 +88,14 @@ def test_a_month_that_groups_its_thousands_with_points_is_refused(cli):
     train = "train", "months", "--target", "fee", "--neurons", "5", "-o", "m.elm"
     cli(*train, fails="'cover' has '5.001', whose mark may set off decimals or thousands")
     cli(*train, "--decimal", ".")
+
+
+def test_a_version_number_does_not_make_points_decimal(cli):
+    rows = [f"{1 + row % 2}.1;{row},5;{1 + row % 9}.{row:03}" for row in range(200)]
+    Path("t.csv").write_text("\n".join(["version;price;y", *rows]))
+    train = "train", "t.csv", "--neurons", "5", "-o", "m.elm"
+    cli(*train, fails="'y' has '1.000', whose mark may set off decimals or thousands")
+    cli(*train, "--decimal", ",", fails="--categorical")
+    cli(*train, "--decimal", ",", "--categorical", "version")
+    cli("predict", "m.elm", "t.csv", "-o", "p.csv")
+    assert pd.read_csv("p.csv")["prediction"].mean() == pytest.approx(5000, rel=0.05)

@@ -233,6 +233,7 @@ class _CellStandardiser:
         self._with_whole_thousands: set[str] = set()  # In some batch, these had 5118 and no point.
         self._point_examples: dict[str, str] = {}  # A cell such as "5.118" for each column.
         self._ambiguous_examples: dict[str, str] = {}  # The same, if one batch casts doubt on it.
+        self._has_decimal_commas = False  # Some column has a cell such as "76,5".
 
     def rewrite(
         self, texts: pa.Array, name: str, role: Role, csv_file: CsvFile, has_words: bool = False
@@ -277,7 +278,8 @@ class _CellStandardiser:
             if len(misfits):
                 raise UserError(
                     f"Column {name!r} of {csv_file.file.path} has {misfits[0].as_py()!r}, although "
-                    "--decimal says that the decimal mark is a comma."
+                    "--decimal says that the decimal mark is a comma. If it is a category, say so "
+                    "(--categorical)."
                 )
         # A category or a class label keeps its spelling, except that a number without a unit
         # loses its grouping and gets a decimal point.
@@ -313,8 +315,10 @@ class _CellStandardiser:
         for name in sorted(self._with_whole_thousands - self._with_decimals):
             if example := self._point_examples.get(name):
                 raise ambiguous_mark_error(name, example)
-        if self._ambiguous_examples and not self._with_decimals:
-            raise ambiguous_mark_error(*min(self._ambiguous_examples.items()))
+        # Beside decimal commas, a point as in "2.1" may be that of a version or a code.
+        if self._has_decimal_commas or not self._with_decimals:
+            for name in sorted(self._ambiguous_examples.keys() - self._with_decimals):
+                raise ambiguous_mark_error(name, self._ambiguous_examples[name])
 
     def _record_points(self, texts: pa.Array, name: str, delimiter: str) -> None:
         """Record what the points in these cells show, when no decimal mark has been given.
@@ -322,6 +326,9 @@ class _CellStandardiser:
         One sure decimal point, as in "1.5", shows that the files' decimal mark is the point.
         Without one, "1.230" may mean 1230.
         """
+        if delimiter != "," and not self._has_decimal_commas:
+            with_comma = texts.filter(pc.match_substring(texts, ","))
+            self._has_decimal_commas = matches(with_comma, r"^[+-]?[\d.]+,(\d\d?|\d{4,})$").any()
         with_point = texts.filter(pc.match_substring(texts, "."))
         if not len(with_point):
             if name not in self._with_whole_thousands and matches(texts, r"^[1-9]\d{3,}$").any():
