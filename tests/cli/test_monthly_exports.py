@@ -99,3 +99,19 @@ def test_a_version_number_does_not_make_points_decimal(cli):
     cli(*train, "--decimal", ",", "--categorical", "version")
     cli("predict", "m.elm", "t.csv", "-o", "p.csv")
     assert pd.read_csv("p.csv")["prediction"].mean() == pytest.approx(5000, rel=0.05)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_decimal_comma_that_the_fit_found_holds_for_new_numerals(cli, suffix):
+    amounts = np.arange(1, 400) * 7.5
+    texts = [f"{amount:,}".translate(str.maketrans(",.", ".,")) for amount in amounts]
+    pd.DataFrame({"amount": texts, "y": amounts}).to_csv("old.csv", index=False)
+    cli("train", "old.csv", "--neurons", "5", "-o", "m.elm")
+    for cells, expected in {
+        ("1.234", "2.500"): [1234, 2500],
+        ("1.234", "750,5"): [1234, 750.5],
+        ("123.456", "750.5"): [123.456, 750.5],
+    }.items():
+        getattr(pd.DataFrame({"amount": cells}), f"to_{suffix}")(f"new.{suffix}", index=False)
+        cli("predict", "m.elm", f"new.{suffix}", "-o", "p.csv")
+        assert pd.read_csv("p.csv")["prediction"].tolist() == pytest.approx(expected, abs=5)

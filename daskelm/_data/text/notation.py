@@ -96,8 +96,13 @@ class Notation:
         """Return the cells, with those that this notation can read rewritten as plain ones."""
         to_read = cells.meanings == Meaning.WORD
         is_number = cells.meanings == Meaning.NUMBER
-        if self.decimal == ",":  # Under a decimal comma, the text 1.230 is over a thousand.
-            to_read |= is_number & ~cells.is_typed
+        if self.decimal == ",":
+            # Under a decimal comma, the text 1.230 is over a thousand. But beside 2.5, and without
+            # any comma, it comes from a source that writes plain numerals.
+            numerals = is_number & ~cells.is_typed
+            has_decimal_point = matches(cells.spellings, r"\.(\d\d?|\d{4,})$")[numerals].any()
+            if not has_decimal_point or matches(cells.spellings, ",").any():
+                to_read |= numerals
         if self.date_format == dates.COMPACT_FORMAT:
             to_read |= is_number & ~np.isnan(dates.compact_date_seconds(cells.values))
         if not to_read.any():

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from daskelm._data.columns.columns import Columns, quote_some
+from daskelm._data.columns.encoders import Numeric
 from daskelm._data.rows.hashing import digest
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
@@ -34,7 +35,7 @@ class KnownColumns:
 
     ``count`` is the number of inputs and ``names`` their names, which are empty if the model takes
     its inputs by position. ``categories`` names the inputs that are categorical or free text, and
-    ``times`` those that are timestamps.
+    ``times`` those that are timestamps. ``with_decimal_comma`` names those whose numbers had one.
     """
 
     count: int
@@ -42,6 +43,7 @@ class KnownColumns:
     categories: tuple[str, ...]
     times: tuple[str, ...]
     targets: tuple[str, ...]
+    with_decimal_comma: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -206,9 +208,10 @@ class DataSpec:
         if known and isinstance(dataset, Table):
             selection = replace(selection, known_times=known.times)
             if known.names:
-                selection = replace(
-                    selection, features=known.names, known_categories=known.categories
-                )
+                as_text = known.categories
+                if isinstance(dataset, CsvTable) and not self.dialect.decimal:
+                    as_text += known.with_decimal_comma  # As a float, 1.230 would not be 1230.
+                selection = replace(selection, features=known.names, known_categories=as_text)
             elif not target:
                 # The model takes its inputs by position, so these columns must not be among them.
                 not_inputs = {*targets, *selection.keep} & set(dataset.columns)
@@ -223,11 +226,12 @@ def known_columns(columns: Columns, targets: tuple[str, ...]) -> KnownColumns:
     """
     names = columns.needed_labels if columns.names else ()
 
+    encoders = {
+        name: columns[column] for column, name in enumerate(columns.names or ()) if name in names
+    }
+
     def names_of(kind: str) -> tuple[str, ...]:
-        given = enumerate(columns.names or ())
-        return tuple(
-            name for column, name in given if columns[column].kind == kind and name in names
-        )
+        return tuple(name for name, encoder in encoders.items() if encoder.kind == kind)
 
     return KnownColumns(
         columns.n_given,
@@ -235,6 +239,11 @@ def known_columns(columns: Columns, targets: tuple[str, ...]) -> KnownColumns:
         categories=names_of("category") + names_of("text"),
         times=names_of("timestamp"),
         targets=targets,
+        with_decimal_comma=tuple(
+            name
+            for name, encoder in encoders.items()
+            if isinstance(encoder, Numeric) and encoder.notation and encoder.notation.decimal == ","
+        ),
     )
 
 
