@@ -115,3 +115,12 @@ def test_a_decimal_comma_that_the_fit_found_holds_for_new_numerals(cli, suffix):
         getattr(pd.DataFrame({"amount": cells}), f"to_{suffix}")(f"new.{suffix}", index=False)
         cli("predict", "m.elm", f"new.{suffix}", "-o", "p.csv")
         assert pd.read_csv("p.csv")["prediction"].tolist() == pytest.approx(expected, abs=5)
+
+
+@pytest.mark.parametrize("units", [("%", ""), (" $", " €")])
+def test_a_target_in_two_units_is_refused_however_long_the_files(cli, units):
+    Path("months").mkdir()
+    for number, unit in enumerate(units):
+        table = month(number, 5000)
+        table.assign(fee=table["fee"].astype(str) + unit).to_csv(f"months/{number}.csv")
+    cli("train", "months", "--target", "fee", "--neurons", "5", "-o", "m.elm", fails="units")

@@ -66,7 +66,7 @@ def infer_task(blocks: Iterable[Any], name: str, requested: str | None) -> Task:
     if requested == "regression":
         return Task("quantity", "as asked")
     as_labels = bool(requested)
-    is_categorical = False
+    is_categorical = has_many_values = False
     counts = None  # The blocks' ``value_counts`` are concatenated, so a value may appear twice.
     for values in blocks:
         if values.ndim > 1 and values.shape[1] > 1:
@@ -78,15 +78,18 @@ def infer_task(blocks: Iterable[Any], name: str, requested: str | None) -> Task:
             raise _times_error(name)
         _check_scalars(column, name)
         is_categorical |= isinstance(column.dtype, pd.CategoricalDtype)
+        if has_many_values:
+            column = _thinned(column)
         block_counts = _decode_categorical(column).value_counts(sort=False)
         n_distinct = len(block_counts)
         if not as_labels and column.dtype.kind in "iuf" and n_distinct > _MAX_PLAUSIBLE_CLASSES:
             return _NUMERIC  # All blocks have the same dtype, so no later one can hold a word.
         if not n_distinct:
             continue
-        counts = pd.concat([counts, block_counts])
-        if n_distinct > _MAX_DISTINCT_VALUES:
-            break  # These are too many for classes, and a later word is refused when it is read.
+        # These are too many for classes, and a word is refused when it is read. But only here are
+        # the blocks seen together, so a few values of each must show that they have one unit.
+        has_many_values |= n_distinct > _MAX_DISTINCT_VALUES
+        counts = pd.concat([counts, _thinned(block_counts)])
         if counts.sum() > _MIN_ROWS_TO_STOP:
             # "quantity" and "text" are final. With any other type, later rows may not fit it.
             task = _choose_task(counts, name, as_labels, is_categorical)
@@ -95,6 +98,11 @@ def infer_task(blocks: Iterable[Any], name: str, requested: str | None) -> Task:
     if counts is not None and (task := _choose_task(counts, name, as_labels, is_categorical)):
         return task
     raise UserError(f"The target {name!r} is empty in every row.")
+
+
+def _thinned(values: pd.Series) -> pd.Series:
+    """Return evenly spaced entries, which are at least `_MAX_DISTINCT_VALUES` or else all."""
+    return values.iloc[:: max(len(values) // _MAX_DISTINCT_VALUES, 1)]
 
 
 def _choose_task(
