@@ -147,7 +147,7 @@ class TrainJob:
         with self._open(self.given.get("checkpoint") or setting("checkpoint")) as (rows, settings):
             origin = origin_of(source, rows)  # The model keeps this record of the files.
             if isinstance(self.basis, Model) and not self.given.get("force"):
-                refuse_if_seen(self.basis.provenance, source, origin.digests)
+                refuse_if_seen(self.basis.provenance, source, rows)
             model = fit_or_update(replace(rows, origin=origin), settings, self.basis)
         model = model.remembering(self._reading)
         # ``unset`` names the settings that were left to the fit, and the file lists none. Python

@@ -56,6 +56,11 @@ def test_a_month_that_would_count_twice_is_pointed_out(cli):
     cli("train", "months", *plain, "-o", "both.elm")
     cli("train", "months/1.csv", "--target", "fee", "--layer-from", "both.elm", "-o", "one.elm")
     assert "counts twice" in cli("merge", "both.elm", "one.elm", "-o", "m.elm").stderr
+    update = "train", "months/1.csv", "--update", "both.elm", "-o", "m.elm"
+    cli(*update, "--where", "years < 0.5", fails="has already seen 1.csv")
+    month(1).to_csv("months/1.csv.gz", index=False)
+    assert "1.csv.gz is a copy of" in cli("train", "months", *plain, "-o", "m.elm").stderr
+    Path("months/1.csv.gz").unlink()
     shutil.copy("months/1.csv", "months/1 (1).csv")
     assert "is a copy of" in cli("train", "months", *plain, "-o", "m.elm").stderr
 

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
+from fsspec.utils import infer_compression
 
 from daskelm._data.rows.rows import Rows
 from daskelm._errors import UserError
@@ -31,47 +32,63 @@ def origin_of(source: DataSource, rows: Rows) -> Origin:
 
     Its number of rows is zero, for the fit to fill in.
     """
-    if source.format == "zarr":
-        identities = [rows.identity()]
-    else:
-        identities = [_file_identity(file) for file in source.files]
+    identities = _identities(source, rows)
+    if source.format != "zarr":
         _warn_of_copies(source.files, identities)
-    # Two ``--where`` conditions can take different rows from one file, so they go into its mark.
-    # A condition on a partition folder, such as ``year=2024``, takes whole files, and is left out.
-    partitioned = next(iter(source.partitions.values())).keys() - set(source.stored_columns)
-    suffix = "".join(str(each) for each in source.where if each.column not in partitioned)
-    digests = (hashlib.sha256((identity + suffix).encode()).digest() for identity in identities)
-    marks = np.frombuffer(b"".join(digest[: _MARK_TYPE.itemsize] for digest in digests), _MARK_TYPE)
     name = without_secrets(source.name)
     if source.snapshot:
         name += f" at version {source.snapshot.version}"
     if source.where:
         name += f" where {' and '.join(map(str, source.where))}"
-    return Origin(name, 0, marks)
+    return Origin(name, 0, _marks(identities, _row_conditions(source)))
+
+
+def _identities(source: DataSource, rows: Rows) -> list[str]:
+    if source.format == "zarr":
+        return [rows.identity()]
+    return [_file_identity(file) for file in source.files]
+
+
+def _row_conditions(source: DataSource) -> str:
+    """Return the text of the ``--where`` conditions that take some of a file's rows.
+
+    A condition on a partition folder, such as ``year=2024``, takes whole files, and is left out.
+    """
+    partitioned = next(iter(source.partitions.values())).keys() - set(source.stored_columns)
+    return "".join(str(each) for each in source.where if each.column not in partitioned)
+
+
+def _marks(identities: list[str], conditions: str) -> Ints:
+    """Return each file's mark. Two conditions can take different rows of it, so they count too."""
+    digests = (hashlib.sha256((identity + conditions).encode()).digest() for identity in identities)
+    return np.frombuffer(b"".join(digest[: _MARK_TYPE.itemsize] for digest in digests), _MARK_TYPE)
 
 
 def _warn_of_copies(files: Sequence[File], identities: list[str]) -> None:
-    """Warn of the first file whose identity repeats another's.
+    """Warn of the first file that repeats another's identity, or is its compressed copy.
 
     Small files are ignored, since two files without rows are equal too. A file's ``stamp`` is its
     size and its version, with a space between.
     """
     first_files: dict[str, File] = {}
+    by_path = {file.path: file for file in files}
     for file, identity in zip(files, identities, strict=True):
         first = first_files.setdefault(identity, file)
-        if first is not file and int(file.stamp.split()[0]) > DIGESTED_BYTES:
+        is_copy = first is not file and int(file.stamp.split()[0]) > DIGESTED_BYTES
+        if infer_compression(file.path) and (stem := file.path.rpartition(".")[0]) in by_path:
+            first, is_copy = by_path[stem], True
+        if is_copy:
             warnings.warn(
                 f"{file.path} is a copy of {first.path}, so its rows count twice.", stacklevel=2
             )
             return
 
 
-def refuse_if_seen(provenance: Provenance, source: DataSource, marks: Ints) -> None:
-    """Raise an error if a model has already been trained on any of the source's files.
-
-    ``marks`` has shape (n_files,), in the order of the paths that key ``source.partitions``.
-    """
-    seen = np.flatnonzero(provenance.has_seen(marks))
+def refuse_if_seen(provenance: Provenance, source: DataSource, rows: Rows) -> None:
+    """Raise an error if a model has already read any of the source's files, whole or as now."""
+    identities = _identities(source, rows)
+    is_seen = provenance.has_seen(_marks(identities, _row_conditions(source)))
+    seen = np.flatnonzero(is_seen | provenance.has_seen(_marks(identities, "")))
     if len(seen):
         name = posixpath.basename(without_secrets(list(source.partitions)[seen[0]]))
         more = f" and {len(seen) - 1:,} more of these files" if len(seen) > 1 else ""
