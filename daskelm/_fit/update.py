@@ -168,6 +168,7 @@ def _update_by_priors(
     new_values = NewValues(
         old_columns=old.columns,
         columns=columns,
+        n_old_rows=old.n_rows,
         growth=new.growth,
         axes=old.coded_axes,
         series=outlook.series if outlook else (),

@@ -69,6 +69,8 @@ class NewValues:
     ----------
     old_columns, columns
         The model's columns before the update, and with the new levels and ranges.
+    n_old_rows
+        The number of rows that the model has learned so far.
     growth
         Its method ``grown`` gives an axis codes for new levels and for values above its range.
     axes
@@ -84,6 +86,7 @@ class NewValues:
 
     old_columns: Columns
     columns: Columns
+    n_old_rows: int
     growth: Growth
     axes: tuple[Axis, ...]
     series: tuple[int, ...]

@@ -268,3 +268,21 @@ def test_the_command_updates(cli):
     assert "before the model had learned them" in cli("info", "m").stdout
     cli("train", "new.csv", "--update", "m", "--force", "-o", "n")
     cli("merge", "m", "n", "-o", "o", fails="--neurons 1000")
+
+
+def shops_with_one_more(n_rows, n_of_last, seed, effect):
+    """Return rows of five shops and of a sixth, whose target is higher by ``effect(x)``."""
+    rng = np.random.default_rng(seed)
+    x, shop = rng.normal(size=n_rows), np.arange(n_rows) % 5
+    shop[:n_of_last] = 5
+    y = np.sign(np.sin(4 * x)) + effect(x) * (shop == 5) + 0.3 * rng.normal(size=n_rows)
+    return pd.DataFrame({"x": x, "shop": [f"s{number}" for number in shop]}), y
+
+
+@pytest.mark.parametrize("n_early", [3, 20])
+def test_a_level_that_had_few_rows_is_learned(n_early):
+    model = regressor().fit(*shops_with_one_more(4000, n_early, 0, lambda x: 0))
+    model.partial_fit(*shops_with_one_more(2000, 600, 1, lambda x: 3))
+    X, y = shops_with_one_more(2000, 600, 2, lambda x: 3)
+    errors = model.predict(X) - y
+    assert abs(errors[:600].mean()) < 0.3 and abs(errors[600:].mean()) < 0.1

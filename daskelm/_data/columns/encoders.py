@@ -311,6 +311,13 @@ class Category:
     breaks: ClassVar[tuple[float, ...]] = ()  # Only a forecast's time has any.
 
     @property
+    def level_shares(self) -> Floats:
+        """Each level's share of the training weight. The pooled levels divide theirs equally."""
+        n_pooled = len(self.levels) - self.n_common
+        pooled_share = self.means[self.n_common :].sum() / max(n_pooled, 1)
+        return np.r_[self.means[: self.n_common], np.full(n_pooled, pooled_share)]
+
+    @property
     def width(self) -> int:
         """The number of inputs that this column gives, which are all indicators."""
         return len(self.means)

@@ -7,9 +7,9 @@ ridge penalty for each tiling, and each weight's ``precision`` as a multiple of 
 a byte. A *curvature* is the second derivative of a row's loss.
 
 Axes gain codes at their upper ends, and grids gain the tiles for those, with weights of zero.
-Every old tile keeps its weight. A column with new levels also gets a *level tiling*, with one tile
-for each level, since the model's hidden layer has no input for a new level and the other tilings
-may have left that column to the hidden layer.
+Every old tile keeps its weight. A category also gets a *level tiling*, with one tile for each
+level. The other tilings may have left that column to the model's hidden layer, which an update does
+not change, and which has no input for a new level.
 
 A tiling has a *cut* for each of its axes, which is (axis, scale, offset, stride). The cut adds
 ``((code * scale + offset) >> SHIFT) * stride`` to the number of a row's tile. A tiling's *shape* is
@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from daskelm._data.codes.axes import MAX_TILE_CODES, Axis, Identifiers, encode
-from daskelm._data.codes.precision import MAX_PACKED, packed
+from daskelm._data.codes.precision import packed, unpacked
 from daskelm._data.scan.tally import MAX_LEVELS
 from daskelm._math.arrays import Bools, Floats, Ints, sums_by_group
 from daskelm._terms.base import NewValues, weighted_derivatives
@@ -51,9 +51,19 @@ def grown(tiles: "Tiles", new: NewValues, skipped_columns: Collection[int] = ())
     sample, n_fitted = new.sample, tiles.posterior.n_fitted_axes
     gradients, curvatures = weighted_derivatives(new.loss, sample.base, sample.y, sample.weights)
     skipped = {*skipped_columns, *new.series, *(axis.column for axis in tiles.axes[n_fitted:])}
-    for axis in _axes_with_new_levels(new):
-        if axis.column not in skipped:
-            tiles = _with_level_tiling(tiles, axis, curvatures.mean(axis=0) + _TINY)
+    for axis in _level_axes(new):
+        if axis.column in skipped or axis.n_codes > MAX_TILE_CODES:
+            continue
+        old_rows = np.full(axis.n_codes, np.inf)
+        # Without tilings from the fit, the hidden layer itself goes on learning the old levels.
+        if n_fitted and not isinstance(axis, Identifiers):
+            old_rows[1:] = new.n_old_rows * new.old_columns.categories[axis.column].level_shares
+            penalty = _total_curvature(tiles) / new.n_old_rows
+        elif new.growth.grown(axis, MAX_TILE_CODES).n_codes > axis.n_codes:
+            penalty = curvatures.mean(axis=0)
+        else:
+            continue
+        tiles = _with_level_tiling(tiles, axis, penalty + _TINY, old_rows)
     assert tiles.posterior
     old_axes, old_tilings, posterior = tiles.axes, tiles.tilings, tiles.posterior
 
@@ -86,8 +96,17 @@ def grown(tiles: "Tiles", new: NewValues, skipped_columns: Collection[int] = ())
     return replace(tiles, axes=axes, tilings=tilings, weights=weights, posterior=posterior)
 
 
-def _with_level_tiling(tiles: "Tiles", axis: Axis, penalty: Floats) -> "Tiles":
-    """Add a tile for each of an axis's old levels, so firmly held at zero that none moves.
+def _total_curvature(tiles: "Tiles") -> Floats:
+    """Return for each output the summed curvature of the rows that the tiles have learned."""
+    posterior = tiles.posterior
+    assert posterior
+    # Each row lies in one tile of the first tiling.
+    ratios = unpacked(posterior.precision[:, tiles.tilings.slices[0]])
+    return (ratios - 1).sum(axis=1) * posterior.penalties[:, 0] / posterior.overlap[0]
+
+
+def _with_level_tiling(tiles: "Tiles", axis: Axis, penalty: Floats, old_rows: Floats) -> "Tiles":
+    """Add a tile for each of an axis's old levels, held at zero by its number of ``old_rows``.
 
     ``penalty``, of shape (n_outputs,), is the curvature of an average row. So a precision in this
     tiling counts rows.
@@ -97,15 +116,15 @@ def _with_level_tiling(tiles: "Tiles", axis: Axis, penalty: Floats) -> "Tiles":
     cuts = np.zeros(old.cuts.shape[1:])
     cuts[0] = len(tiles.axes), 2**SHIFT, 0, 1
     tilings = Tilings.of([*old.cuts, cuts], [*old.masks, NO_HASH], [*old.sizes, axis.n_codes])
-    padding = (0, 0), (0, axis.n_codes)
+    precision = packed(np.tile(1 + old_rows, (len(penalty), 1)))
     posterior = replace(
         posterior,
         penalties=np.column_stack([posterior.penalties, penalty]),
         overlap=np.r_[posterior.overlap, 1.0],
-        precision=np.pad(posterior.precision, padding, constant_values=MAX_PACKED),
+        precision=np.hstack([posterior.precision, precision]),
         max_tiles=posterior.max_tiles + axis.n_codes,
     )
-    weights = np.pad(tiles.weights, padding)
+    weights = np.pad(tiles.weights, ((0, 0), (0, axis.n_codes)))
     return replace(
         tiles, axes=(*tiles.axes, axis), tilings=tilings, weights=weights, posterior=posterior
     )
@@ -155,14 +174,14 @@ def _spread(values: np.ndarray, is_old: Bools) -> np.ndarray:
     return spread
 
 
-def _axes_with_new_levels(new: NewValues) -> list[Axis]:
-    """Return the axes, as they were, of the categories and identifiers that have gained levels."""
+def _level_axes(new: NewValues) -> list[Axis]:
+    """Return the axes, as they were, of the categories and identifiers."""
     axes = {
         column: Axis(column, "level", len(category.levels) + 1)
         for column, category in new.old_columns.categories.items()
     }
     axes |= {axis.column: axis for axis in new.axes if isinstance(axis, Identifiers)}
-    return [a for a in axes.values() if new.growth.grown(a, MAX_TILE_CODES).n_codes > a.n_codes]
+    return list(axes.values())
 
 
 def _prior_rows(codes: Ints, gradients: Floats, curvatures: Floats) -> Floats:
