@@ -24,6 +24,7 @@ from daskelm._math.arrays import Floats
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.model import Model
+from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, is_sure_gain
 
 _MIN_SHARE_OF_SQUARES = 0.05  # An extreme target alone has this share of all squared deviations.
 _TAIL = 0.02  # The usual range of the targets leaves out this share at either end.
@@ -98,6 +99,18 @@ def require_no_harm(old: Model, updated: Model, rows: Block) -> None:
         raise UserError(
             "The update made the model worse on most of the new rows, and so was not kept.",
             _REMEDY,
+        )
+
+
+def warn_of_larger_errors(old: Model, updated: Model, held_out: Block) -> None:
+    """Warn if new rows that the update has not learned have far larger errors than earlier rows."""
+    validated = 2 * old.validation.get("brier", 0) + old.validation.get("rmse", 0) ** 2
+    excess = _squared_errors(updated, held_out) - _HARM_FACTOR * validated
+    if validated and is_sure_gain(held_out.weights * excess, SURE_GAIN_AMONG_MANY):
+        warnings.warn(
+            "Even after the update, the new rows' errors are far larger than the earlier rows'. "
+            "Unless they are noisier, a fit on all rows would do better.",
+            stacklevel=2,
         )
 
 

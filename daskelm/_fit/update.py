@@ -33,7 +33,12 @@ from daskelm._data.split.validation import Validation
 from daskelm._data.table import VALIDATION_ROWS, TrainingTable
 from daskelm._errors import OptionError, UserError
 from daskelm._fit.assess import MIN_VALIDATION_ROWS, reassess
-from daskelm._fit.extremes import check_far_targets, require_no_harm, require_same_exposure
+from daskelm._fit.extremes import (
+    check_far_targets,
+    require_no_harm,
+    require_same_exposure,
+    warn_of_larger_errors,
+)
 from daskelm._fit.forecast.errors import warn_of_low_last_step
 from daskelm._fit.forecast.update import SeriesUpdate, moved_on
 from daskelm._fit.merge import add_to_summary, check_mergeable
@@ -190,6 +195,7 @@ def _update_by_priors(
         require_no_harm(old, model, held_out)
         scores = model.predictor(held_out.X)
         validation = Validation(without_class_weights(held_out, old.classes), scores)
+        warn_of_larger_errors(old, model, validation.rows)
         terms = _solve_in_turn(terms, rows.with_rows(scales.divided(held_out)))
         model = replace(model, terms=scales.multiplied(terms))
     if series:

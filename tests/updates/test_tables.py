@@ -286,3 +286,9 @@ def test_a_level_that_had_few_rows_is_learned(n_early):
     X, y = shops_with_one_more(2000, 600, 2, lambda x: 3)
     errors = model.predict(X) - y
     assert abs(errors[:600].mean()) < 0.3 and abs(errors[600:].mean()) < 0.1
+
+
+def test_an_effect_that_an_update_cannot_learn_is_pointed_out():
+    model = regressor().fit(*shops_with_one_more(4000, 0, 0, lambda x: 0))
+    with pytest.warns(UserWarning, match="a fit on all rows would do better"):
+        model.partial_fit(*shops_with_one_more(3000, 900, 1, lambda x: 3 * np.sin(200 * x)))
