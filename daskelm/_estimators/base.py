@@ -26,7 +26,7 @@ from sklearn.utils import Tags
 
 from daskelm._data.rows.rows import Rows
 from daskelm._data.storage.locations import locate
-from daskelm._errors import DependenceWarning, UnavailableError, UserError, require
+from daskelm._errors import DependenceWarning, OptionError, UnavailableError, UserError, require
 from daskelm._estimators.arguments import (
     column_or_values,
     hidden_layer_of,
@@ -48,6 +48,9 @@ from daskelm._io.report.findings import compare
 from daskelm._io.report.progress import status_line
 from daskelm._io.training import fit_or_update
 from daskelm._model.model import Model
+
+# An update of the best model keeps what these parameters decided.
+_FIXED_BY_A_FIT = "loss", "power", "monotonic_cst", "horizon", "series", "season", "holidays"
 
 
 class ELM(FittedELM):
@@ -316,6 +319,9 @@ class ELM(FittedELM):
             return self._fit(X, y, sample_weight, settings, **metadata, offset=offset)
         model = self._model
         check_updatable(settings, model)
+        for name, fitted in self._fitted_with.items() if model.is_updatable else ():
+            if repr(getattr(self, name)) != fitted:
+                raise OptionError(f"An update cannot change `{name}`. Fit on all rows.")
         if "weight" in model.reading and sample_weight is None and weights_in(X, model) is None:
             raise UserError(
                 f"The model was trained with the weights in {model.reading['weight']!r}. Give that "
@@ -332,6 +338,9 @@ class ELM(FittedELM):
         ``layer`` supplies only the parameters of `hidden_`. Its fitted state is ``model.features``.
         """
         self._fitted = model
+        self._fitted_with = {
+            name: repr(getattr(self, name)) for name in _FIXED_BY_A_FIT if hasattr(self, name)
+        }
         self._took_defaults = self.hidden is None and settings.layer.weights == "adaptive"
         self.hidden_ = clone(layer)._set_fitted(model.features)
         if self.hidden == "auto" or self._took_defaults:

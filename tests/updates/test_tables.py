@@ -292,3 +292,10 @@ def test_an_effect_that_an_update_cannot_learn_is_pointed_out():
     model = regressor().fit(*shops_with_one_more(4000, 0, 0, lambda x: 0))
     with pytest.warns(UserWarning, match="a fit on all rows would do better"):
         model.partial_fit(*shops_with_one_more(3000, 900, 1, lambda x: 3 * np.sin(200 * x)))
+
+
+@pytest.mark.parametrize("change", [{"monotonic_cst": {"x": 1}}, {"loss": "huber"}])
+def test_an_update_refuses_parameters_that_it_would_ignore(change):
+    model = regressor().fit(X[OLD], y[OLD]).set_params(**change)
+    with pytest.raises(ValueError, match=f"cannot change {min(change)}"):
+        model.partial_fit(X[NEW], y[NEW])
