@@ -208,7 +208,8 @@ def _level_codes(texts: Value, category: Category) -> Value:
     lower_codes = _codes_in_table(_lower_case_like(lower_forms, texts), lower_forms, category)
     codes = codes.apply("Equal", UNSEEN).choose(lower_codes, codes)
 
-    numerals = np.flatnonzero((meanings == Meaning.NUMBER) & (np.abs(values) < MAX_EXACT_INTEGER))
+    has_value = np.isin(meanings, [Meaning.NUMBER, Meaning.BOOLEAN])
+    numerals = np.flatnonzero(has_value & (np.abs(values) < MAX_EXACT_INTEGER))
     if category.matching == "text" or not len(numerals):
         return codes
     numerals = numerals[np.argsort(values[numerals])]

@@ -180,6 +180,6 @@ def test_levels_are_matched_as_in_python(declared):
     levels = ["Bern", "Zürich", "ab", "7", "2.5", "true", "New York", None, "Basel", "Genf"]
     X = pd.DataFrame({"c": pd.Series(levels * 20, dtype="category" if declared else object)})
     model = ELMRegressor(3, random_state=0).fit(X, np.arange(200) % 10)
-    spellings = "bErN, Bern ,ZÜRICH,züRich,AB,007,7.000,+7,25e-1,1e999,tRUE,new YORK,nUlL,  ,x"
+    spellings = "bErN, Bern ,ZÜRICH,züRich,AB,007,7.000,+7,25e-1,1e999,tRUE,new YORK,nUlL,  ,x,1.0"
     assert_onnx_agrees(model, pd.DataFrame({"c": spellings.split(",")}))
     assert_onnx_agrees(model, pd.DataFrame({"c": [""]}))
