@@ -116,3 +116,9 @@ for n_rows in 1, 300, 6000:
 assert not {"distributed", "zarr", "dask.dataframe", "xarray", "onnx", "s3fs"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_a_gap_in_a_list_does_not_round_long_identifiers():
+    ids = [2**60 + 1, 2**60 + 3]
+    model = ELMRegressor(3, random_state=0).fit(pd.DataFrame({"id": ids * 50}), [0.0, 9.0] * 50)
+    assert model.predict({"id": [*ids, None]})[:2] == pytest.approx([0, 9], abs=0.1)

@@ -6,6 +6,7 @@ names to one row's values. In each function, ``name`` is the user's argument, su
 """
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -14,6 +15,7 @@ import pandas as pd
 import pyarrow as pa
 import scipy.sparse as sp
 
+from daskelm._data.text.cells import MAX_EXACT_INTEGER
 from daskelm._errors import UserError
 
 
@@ -65,7 +67,7 @@ def _to_pandas_if_table(value: Any, name: str) -> Any:
         # Without the object dtype, one missing value would round large integers to floats.
         return pd.DataFrame(list(records), dtype=object)
     if type(value) is dict:
-        return pd.DataFrame(value)
+        return pd.DataFrame({key: _with_all_digits(cells) for key, cells in value.items()})
     if isinstance(value, pa.RecordBatch):
         value = pa.table(value)
     elif isinstance(value, pa.Array):
@@ -97,3 +99,13 @@ def _series_from_narwhals(column: nw.Series) -> pd.Series:
         values = values.cast(pa.large_string())
     series = pd.Series(pd.arrays.ArrowExtensionArray(values), name=column.name)
     return series.astype("category") if is_category else series
+
+
+def _with_all_digits(cells: Any) -> Any:
+    """Return a list that has long integers as objects, which a gap cannot turn into floats."""
+    is_list = isinstance(cells, list | tuple)
+    if is_list and any(
+        isinstance(cell, Integral) and abs(int(cell)) > MAX_EXACT_INTEGER for cell in cells
+    ):
+        return np.array(cells, object)
+    return cells
