@@ -129,3 +129,16 @@ def test_a_target_in_two_units_is_refused_however_long_the_files(cli, units):
         table = month(number, 5000)
         table.assign(fee=table["fee"].astype(str) + unit).to_csv(f"months/{number}.csv")
     cli("train", "months", "--target", "fee", "--neurons", "5", "-o", "m.elm", fails="units")
+
+
+@pytest.mark.parametrize("minus", ["-", "\N{MINUS SIGN}", "\N{EN DASH}"])
+@pytest.mark.parametrize("mark", [".", ","])
+def test_negative_amounts_are_read_and_kept(cli, minus, mark):
+    y = np.arange(-100, 100) + 0.5
+    balances = [str(value).replace("-", minus).replace(".", mark) for value in y]
+    pd.DataFrame({"balance": balances, "y": y}).to_csv("t.csv", index=False)
+    cli("train", "t.csv", "--neurons", "5", "-o", "m.elm")
+    cli("predict", "m.elm", "t.csv", "--keep", "balance", "-o", "p.csv")
+    written = pd.read_csv("p.csv", dtype={"balance": str})
+    assert written["balance"].tolist() == balances
+    assert written["prediction"].to_numpy() == pytest.approx(y, abs=1)

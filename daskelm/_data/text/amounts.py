@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from daskelm._data.text.cells import matches
+from daskelm._data.text.cells import MINUS_SIGNS, matches
 from daskelm._math.arrays import Bools
 
 # Spaces and apostrophes of any kind can group digits under either decimal mark.
@@ -129,7 +129,7 @@ def _sign_and_unit(template: str) -> tuple[str | None, str | None]:
 
     Both are ``None`` if the text is not an amount.
     """
-    before, numeral, after = template.replace("\N{MINUS SIGN}", "-").partition("0")
+    before, numeral, after = re.sub(f"[{MINUS_SIGNS}]", "-", template).partition("0")
     sign = _SIGNS.get((re.sub(r"[^()+-]", "", before), re.sub(r"[^()+-]", "", after)))
     prefix, suffix = (re.sub(r"[()+\s-]", "", text) for text in (before, after))
     word = prefix.rstrip(".")

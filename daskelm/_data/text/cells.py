@@ -33,6 +33,7 @@ MISSING_SPELLINGS = (
     *("none", "nat", "n.a.", "-nan", "#na", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "."),
 )
 BOOLEAN_SPELLINGS = ("true", "false")
+MINUS_SIGNS = "\N{MINUS SIGN}\N{EN DASH}"  # Typeset tables have these for a hyphen.
 NUMBER_PATTERN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
 _ISO_DATE_PATTERN = r"^\d{4}[-/]\d\d?[-/]\d\d?([T ]\d.*)?$"
 _UTC_OFFSET_PATTERN = r"[T ]\d[\d:.,]*\s*(?P<offset>Z|UTC|[+-][\d:]+)(?: UTC)?$"
@@ -212,7 +213,7 @@ def parse(texts: pa.Array) -> tuple[Ints, Floats]:
     lower = pc.utf8_lower(texts)
     meanings[is_in(lower, MISSING_SPELLINGS)] = Meaning.MISSING
 
-    numerals = pc.replace_substring(texts, "\N{MINUS SIGN}", "-")
+    numerals = with_plain_minus(texts)
     is_number = matches(numerals, NUMBER_PATTERN)
     meanings[is_number] = Meaning.NUMBER
     values[is_number] = numerals.filter(is_number).cast(pa.float64())
@@ -228,6 +229,13 @@ def parse(texts: pa.Array) -> tuple[Ints, Floats]:
         values[like_date] = to_seconds(times)
         meanings[like_date & ~np.isnan(values)] = Meaning.TIMESTAMP
     return meanings, values
+
+
+def with_plain_minus(texts: pa.Array) -> pa.Array:
+    """Return the texts with a hyphen for each of the `MINUS_SIGNS`."""
+    for sign in MINUS_SIGNS:
+        texts = pc.replace_substring(texts, sign, "-")
+    return texts
 
 
 def to_seconds(times: pd.Series) -> Floats:

@@ -314,7 +314,7 @@ def _open_bytes(file: File, dialect: Dialect) -> Iterator[IO[bytes]]:
             if isinstance(error, UnicodeError) or "UTF8" in str(error):
                 raise UserError(
                     f"{file.path} is not {dialect.encoding} text. Name its encoding, as in "
-                    "--encoding cp1252 or --encoding utf-16."
+                    "--encoding cp1252 or --encoding utf-16. All files must then have it."
                 ) from error
             # Arrow says that a long row straddles two blocks, and `csv` that it exceeds a limit.
             if "straddl" in str(error) or "field limit" in str(error):

@@ -36,6 +36,7 @@ from daskelm._data.text.cells import (
     is_in,
     is_long_integer,
     matches,
+    with_plain_minus,
 )
 from daskelm._data.text.dates import parse_with_format
 from daskelm._data.text.notation import (
@@ -214,7 +215,7 @@ def _parse_floats(texts: pa.Array) -> pa.Array | None:
     is_missing = is_in(pc.utf8_lower(texts), MISSING_SPELLINGS)
     if is_missing.all():
         return pa.nulls(len(texts))
-    texts = pc.replace_substring(texts, "\N{MINUS SIGN}", "-")
+    texts = with_plain_minus(texts)
     if not (is_missing | matches(texts, NUMBER_PATTERN)).all():
         return None
     return pc.if_else(is_missing, None, texts).cast(pa.float64())

@@ -10,6 +10,7 @@ is a column as its distinct texts (``spellings``) and each row's index among the
 text has a `Meaning`: in order, missing, number, boolean, timestamp, or *word* for any other text.
 """
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -20,7 +21,7 @@ import pandas as pd
 
 from daskelm._data.rows.block import Block
 from daskelm._data.scan.kinds import read_without_encoder
-from daskelm._data.text.cells import Cells, Meaning, matches
+from daskelm._data.text.cells import MINUS_SIGNS, Cells, Meaning, matches
 from daskelm._data.text.notation import find_notation
 from daskelm._errors import UserError
 
@@ -260,7 +261,7 @@ def _as_decimal(value: Any) -> Decimal:
     """Return the exact value of a number, a numeral, or the text "true" or "false"."""
     if not isinstance(value, str):
         return Decimal(value)
-    text = value.strip().lower().replace("\N{MINUS SIGN}", "-")
+    text = re.sub(f"[{MINUS_SIGNS}]", "-", value.strip().lower())
     return Decimal({"true": "1", "false": "0"}.get(text, text))
 
 

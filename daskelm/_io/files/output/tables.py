@@ -76,5 +76,6 @@ def _prepare_for_csv(table: pa.Table) -> pa.Table:
 
 def _escape_formulas(texts: pa.Array) -> pa.Array:
     """Put an apostrophe before any text that a spreadsheet would run as a formula."""
-    is_formula = matches(texts, r"^(\s*[=@]|\s*[+-].|[\t\r])") & ~matches(texts, NUMBER_PATTERN)
+    is_number = matches(texts, rf"{NUMBER_PATTERN}|^[+-]\d[\d.,]*%?$")
+    is_formula = matches(texts, r"^(\s*[=@]|\s*[+-].|[\t\r])") & ~is_number
     return pc.if_else(is_formula, pc.binary_join_element_wise("'", texts, ""), texts)
