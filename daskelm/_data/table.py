@@ -13,6 +13,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 
 from daskelm._data.columns import targets
 from daskelm._data.columns.columns import Columns
@@ -29,6 +30,8 @@ from daskelm._data.scan.scan import Scan, ScanRequest, scan
 from daskelm._data.split.duplicates import Repeats
 from daskelm._data.split.roles import Roles, ShapingRows
 from daskelm._data.split.splitters import N_FOLDS, EvalSetSplit, read_groups_and_time
+from daskelm._data.text.cells import Cells
+from daskelm._data.text.words import MIN_PROSE_BYTES
 from daskelm._errors import UserError
 from daskelm._math.losses.base import Loss
 
@@ -275,12 +278,17 @@ class TrainingTable:
 
     @property
     def repeated_share(self) -> float:
-        """The share of the rows that repeat an earlier row's inputs.
+        """The share of the rows that repeat an earlier row's inputs, or a long free text of it.
 
         It counts as 0 for a table of frequencies, in which equal rows have been summed into one.
         """
         inputs = self.scan.inputs if self.scan and not self.repeats.are_tallied else None
-        return 0.0 if inputs is None else float(1 - 1 / inputs.repeats.mean())
+        shares = [0.0 if inputs is None else float(1 - 1 / inputs.repeats.mean())]
+        for words in self.columns.words:
+            cells = Cells.of(self.examples.X.iloc[:, words.column])
+            is_long = np.asarray(pc.binary_length(cells.spellings)) >= MIN_PROSE_BYTES
+            shares.append((is_long[cells.rows].sum() - is_long.sum()) / len(cells.rows))
+        return float(max(shares))
 
     @cached_property
     def repeats(self) -> Repeats:

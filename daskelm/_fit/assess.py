@@ -248,8 +248,8 @@ def caveat(model: Model) -> Remedy | None:
         return Remedy(f"{advice} time={name!r}", f"{advice} --time-column {name}")
     if model.repeated_share > MANY_DUPLICATES:
         advice = (
-            f"It assumes independent rows, but {model.repeated_share:.0%} repeat another's inputs. "
-            "For new subjects, pass"
+            f"It assumes independent rows, but {model.repeated_share:.0%} repeat another's inputs"
+            f"{' or text' if model.columns.words else ''}. For new subjects, pass"
         )
         return Remedy(f"{advice} groups", f"{advice} --group-column")
     return None

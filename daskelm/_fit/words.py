@@ -7,11 +7,15 @@ dictionary-encoded: ``spellings`` are its distinct texts, and ``rows`` has each 
 those.
 
 Each column of free text or of names gets a vocabulary and a ridge regression on it, whose
-predictions are its *scores*. It keeps them only if their out-of-fold scores explain what a small
-ELM of the other columns leaves. The scores then join the table as further columns; see
+predictions are its *scores*. A small ELM of the other columns is fitted first, so that their effect
+is no noise to the words. A column keeps its words only if their out-of-fold scores explain what
+that ELM leaves. The scores then join the table as further columns; see
 `daskelm._data.columns.word_neurons`.
+
+In a sample of texts, ``working_target`` holds what the rest of the model predicts for each row.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -20,7 +24,9 @@ import pyarrow.compute as pc
 import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, cg
 
+from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.encoders import Category, Text
+from daskelm._data.columns.moments import divide_or_zero
 from daskelm._data.columns.targets import Classes, class_codes
 from daskelm._data.columns.word_neurons import WordNeurons, folds_of
 from daskelm._data.offsets import with_base, without_base
@@ -40,6 +46,7 @@ from daskelm._math.losses.base import Loss
 from daskelm._model.model import Model
 from daskelm._model.support import column_ranges
 from daskelm._terms.dense.builders import RandomBuilder
+from daskelm._terms.dense.hidden_layer import Scorer
 from daskelm._terms.dense.stage import TRIAL_LAYER
 from daskelm._terms.dense.working_targets import MAX_TRIAL_INPUTS
 from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, is_sure_gain
@@ -53,6 +60,8 @@ _PENALTIES = 4.0 ** np.arange(-1, 3)  # on the summed error, for features of uni
 _TOLERANCE = 1e-2  # on the gradient, relative to the first; a closer solution predicts no better
 _MAX_STEPS = 60
 _TAIL, _ROBUST_TAIL = 0.001, 0.05  # The targets are clipped at these quantiles.
+_SMALL_STEP = 1e-3  # This share of an error is added to a prediction, to find a slope there.
+_N_STRAY_SCORES = 3  # At either end of the scores, so few rows cannot pin the model down.
 _MIN_ROWS = 50
 # A category is tried as words too if it has so many levels, each with at most so many rows on
 # average.
@@ -70,27 +79,90 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
     candidates = _candidates(table)
     if not candidates or table.n_outputs > MAX_OUTPUTS:
         return table
+    rows = _with_working_targets(table.examples.block, table.classes, loss)
+    transform = loss.ridge_transform(rows.y, rows.weights)
+    others = _SmallELM(table, rows.weights[:VALIDATION_ROWS], seed)
+    y = transform(rows.y[:VALIDATION_ROWS])
+    y = y.clip(*_usual_range(y, y, loss))
+    predict = partial(_predict_by, others.scorer(y), table.columns)
+
     # The scan's sample serves, unless free text could use more rows. Bytes limit their number too.
-    sample = table.examples.block
     has_free_text = any(isinstance(table.columns[column], Text) for column in candidates)
-    sample = replace(sample, X=sample.X.iloc[:, candidates])
+    sample = replace(rows, X=rows.X.iloc[:, candidates])
     cells = (Cells.of(texts) for _, texts in sample.X.items())
     n_bytes = sum(np.asarray(pc.binary_length(each.spellings))[each.rows].sum() for each in cells)
     n_rows = min(_MAX_SAMPLE_ROWS, int(_MAX_SAMPLE_BYTES * len(sample) / max(n_bytes, 1)))
     if has_free_text and len(sample) < min(n_rows, table.n_rows or 0):
-        sample = _text_sample(table.rows, candidates, n_rows, seed)
-    sample = _with_working_targets(sample[:n_rows], table.classes, loss)
+        sample = _text_sample(table.rows, candidates, n_rows, seed, predict)
+        sample = _with_working_targets(sample, table.classes, loss)
+    else:
+        predictions = predict(table.examples.block)
+        predictions[: len(y)] = y - others.residuals(y)
+        sample = replace(sample, working_target=predictions)
+    sample = replace(sample, y=transform(sample.y))[:n_rows]
     is_early = np.ones(len(sample), bool) if cuts is None else sample.time < cuts[0]
     if is_early.sum() < _MIN_ROWS:
         return table
     note(f"Reading the words of {len(sample):,} rows")
+    # Targets of any size count alike. Classes have one size already.
+    units = np.ones(y.shape[1]) if table.classes else np.where(y.std(axis=0), y.std(axis=0), 1)
+    residuals = others.residuals(y) / units
 
-    def fit_column(place: int) -> WordNeurons | None:
-        cells = Cells.of(sample.X.iloc[:, place])
-        return _fit(candidates[place], cells, sample, cuts, loss, table.repeats.many_copies)
+    def helpful_words(place: int) -> WordNeurons | None:
+        """Return a column's words if the residuals surely rise with their scores."""
+        column, cells = candidates[place], Cells.of(sample.X.iloc[:, place])
+        words = _fit(column, cells, sample, units, cuts, loss, table.repeats.many_copies)
+        if words is None:
+            return None
+        judged = rows[:VALIDATION_ROWS]
+        scores = others.residuals(words.scores(judged.X.iloc[:, column], judged))
+        gains = judged.weights * np.vecdot(scores, residuals)
+        return words if is_sure_gain(gains, SURE_GAIN_AMONG_MANY) else None
 
-    fitted = on_threads(fit_column, range(len(candidates)))
-    return table.with_words(_helpful(table, list(filter(None, fitted)), loss, seed))
+    return table.with_words(tuple(filter(None, on_threads(helpful_words, range(len(candidates))))))
+
+
+class _SmallELM:
+    """Ridge on a small random layer, for the first of a table's examples, with these weights."""
+
+    def __init__(self, table: TrainingTable, weights: Floats, seed: int) -> None:
+        columns = replace(table.columns, monotone={})
+        layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, columns, None).layer
+        self._layer = replace(layer, linear=layer.n_linear <= MAX_TRIAL_INPUTS)
+        self._shares = weights / weights.sum()
+        H = self._layer(table.numeric_examples.X[: len(weights)]).toarray()
+        self._means = self._shares @ H
+        self._H = H - self._means
+        weighted = self._H.T * (weights / weights.mean())
+        with one_core():  # This matrix turns any targets into their ridge coefficients.
+            gram = weighted @ self._H + _TRIAL_PENALTY * np.eye(self._layer.width)
+            self._to_coef = np.linalg.inv(gram) @ weighted
+        self._leverages = np.vecdot(self._H, self._to_coef.T)[:, None]
+
+    def scorer(self, y: Floats) -> Scorer:
+        """Return the model of these targets, of shape (n_rows, n_outputs)."""
+        coef = self._to_coef @ y
+        return Scorer(self._layer, coef, self._shares @ y - self._means @ coef)
+
+    def residuals(self, y: Floats) -> Floats:
+        """Return the leave-one-out residuals of these targets."""
+        y = y - self._shares @ y
+        return (y - self._H @ (self._to_coef @ y)) / (1 - self._leverages)
+
+
+def _predict_by(scorer: Scorer, columns: Columns, block: Block) -> Floats:
+    return scorer(columns.read(block).X)
+
+
+def _usual_range(values: Floats, targets: Floats, loss: Loss) -> Floats:
+    """Return the range of the values without their tails, with shape (2, n_outputs).
+
+    It is their whole range where nearly all ``targets`` are equal, or the rest would be lost.
+    """
+    tail = _ROBUST_TAIL if loss.robust else _TAIL
+    low, high = np.quantile(targets, [tail, 1 - tail], axis=0, method="nearest")
+    usual = np.quantile(values, [tail, 1 - tail], axis=0, method="nearest")
+    return np.where(low < high, usual, column_ranges(values))
 
 
 def _candidates(table: TrainingTable) -> list[int]:
@@ -112,16 +184,32 @@ def _candidates(table: TrainingTable) -> list[int]:
     return candidates
 
 
-def _text_sample(rows: Rows, columns: list[int], n_rows: int, seed: int) -> Block:
-    """Return random rows, with only these columns of X, by one pass."""
-    return replace(rows, saving="never").reduce("words", _sample_block, columns, n_rows, seed).block
+def _text_sample(
+    rows: Rows, columns: list[int], n_rows: int, seed: int, predict: Callable[[Block], Floats]
+) -> Block:
+    """Return random rows, with only these columns of X and with predictions, by one pass."""
+    # Twice the expected share surely holds the sample, and spares predicting the other rows.
+    share = 2 * n_rows / (rows.n_rows or 1)
+    shared = columns, n_rows, share, seed, predict
+    return replace(rows, saving="never").reduce("words", _sample_block, *shared).block
 
 
-def _sample_block(block: Block, columns: list[int], n_rows: int, seed: int) -> Sample | None:
-    block = replace(block, X=block.X.iloc[:, columns], position=block.positions).weighted()
-    if not len(block):
+def _sample_block(
+    block: Block,
+    columns: list[int],
+    n_rows: int,
+    share: float,
+    seed: int,
+    predict: Callable[[Block], Floats],
+) -> Sample | None:
+    block = replace(block, position=block.positions).weighted()
+    keys = mix(block.position.astype(np.uint64), seed)
+    is_drawn = keys <= share * np.iinfo(np.uint64).max
+    if not is_drawn.any():
         return None
-    return Sample.of(n_rows, mix(block.position.astype(np.uint64), seed), block)
+    block = block[is_drawn]
+    block = replace(block, X=block.X.iloc[:, columns], working_target=predict(block))
+    return Sample.of(n_rows, keys[is_drawn], block)
 
 
 def _with_working_targets(rows: Block, classes: Classes | None, loss: Loss) -> Block:
@@ -130,13 +218,20 @@ def _with_working_targets(rows: Block, classes: Classes | None, loss: Loss) -> B
 
 
 def _fit(
-    column: int, cells: Cells, sample: Block, cuts: Floats | None, loss: Loss, by_text: bool
+    column: int,
+    cells: Cells,
+    sample: Block,
+    units: Floats,
+    cuts: Floats | None,
+    loss: Loss,
+    by_text: bool,
 ) -> WordNeurons | None:
     """Return a column's word neurons, with the penalty that suits one fold best.
 
-    For each of the ``cuts``, which are times, the folds' weights are solved on the rows before it.
-    With ``by_text``, equal texts share a fold. The result is ``None`` if the column has no words,
-    or if its rows before the first cut all lie in one fold.
+    The targets are divided by ``units``, of shape (n_outputs,). For each of the ``cuts``, which are
+    times, the folds' weights are solved on the rows before it. With ``by_text``, equal texts share
+    a fold. The result is ``None`` if the column has no words, or if its rows before the first cut
+    all lie in one fold.
     """
     known_rows = np.ones((1, len(sample)), bool) if cuts is None else sample.time < cuts[:, None]
     is_early = known_rows[0]
@@ -146,41 +241,56 @@ def _fit(
     if not len(vocabulary) or len(np.unique(folds[is_early])) < 2:
         return None
     features, row_weights = vocabulary.features(texts), sample.weights / sample.weights.mean()
-    tail = _ROBUST_TAIL if loss.robust else _TAIL
-    low, high = np.quantile(sample.y, [tail, 1 - tail], axis=0, method="nearest")
-    # A rare class must not be clipped away.
-    target_range = np.where(low < high, [low, high], column_ranges(sample.y))
-    y = sample.y.clip(*target_range)
+    held_out = is_early & (folds == folds[is_early][0])
 
-    def centred(is_known: Bools) -> Floats:
-        """Return the targets less their mean over some rows.
+    def centred(values: Floats, is_known: Bools) -> Floats:
+        """Return the values less their mean over some rows.
 
         Common words would take up any other centre, and shift one cut's scores against another's.
         """
-        return y - np.average(y, axis=0, weights=row_weights * is_known)
+        return values - np.average(values, axis=0, weights=row_weights * is_known)
 
-    held_out, early_y = is_early & (folds == folds[is_early][0]), centred(is_early)
+    def held_out_errors(values: Floats, penalty: float) -> Floats:
+        values = centred(values, is_early)
+        weights = _ridge(features, values, row_weights * (is_early & ~held_out), penalty)
+        return values[held_out] - features[held_out] @ weights
 
-    def held_out_error(penalty: float) -> float:
-        weights = _ridge(features, early_y, row_weights * (is_early & ~held_out), penalty)
-        errors = features[held_out] @ weights - early_y[held_out]
-        return np.sum(row_weights[held_out] @ errors**2)
+    # Words may say what other columns say, too. So the others' prediction is taken out only as far
+    # as it explains what the words cannot, as in Robinson's partially linear regression.
+    y, by_others = sample.y / units, sample.working_target / units
+    both = [y.clip(*_usual_range(y, y, loss)), by_others]
+    of_y, of_others = on_threads(partial(held_out_errors, penalty=1), both)
+    products, squares = row_weights[held_out] @ np.array([of_y * of_others, of_others**2])
+    y = centred(y - divide_or_zero(products, squares).clip(0, 1) * by_others, is_early)
+    target_range = _usual_range(y, sample.y, loss)
+    y = y.clip(*target_range)
+
+    def held_out_loss(penalty: float) -> float:
+        return np.sum(row_weights[held_out] @ held_out_errors(y, penalty) ** 2)
 
     def without_fold(is_known: Bools, fold: int) -> Floats:
         is_used = is_known & (folds != fold)
-        return _ridge(features, centred(is_known), row_weights * is_used, penalty)
+        return _ridge(features, centred(y, is_known), row_weights * is_used, penalty)
 
-    penalty = _PENALTIES[np.argmin(on_threads(held_out_error, _PENALTIES.tolist()))]
-    fold_weights = [
-        on_threads(partial(without_fold, is_known), range(N_FOLDS)) for is_known in known_rows
-    ]
-    centre = np.average(y, axis=0, weights=row_weights)
+    penalty = _PENALTIES[np.argmin(on_threads(held_out_loss, _PENALTIES.tolist()))]
+
+    def by_fold(is_known: Bools) -> list[Floats]:
+        return on_threads(partial(without_fold, is_known), range(N_FOLDS))
+
+    fold_weights = list(map(by_fold, known_rows))
+    # The model learns from scores by the folds' weights. A solve on all rows would shrink less
+    # than those, and make new rows' scores too large.
+    weights = np.mean(fold_weights[0] if cuts is None else by_fold(np.ones_like(is_early)), axis=0)
+    scores = [features[folds == fold] @ fold_weights[-1][fold] for fold in range(N_FOLDS)]
+    ends = np.sort(np.vstack(scores), axis=0)[[_N_STRAY_SCORES, -1 - _N_STRAY_SCORES]]
     return WordNeurons(
         column,
         vocabulary,
-        weights=_ridge(features, y - centre, row_weights, penalty),
+        weights=weights,
         target_range=target_range,
-        centre=centre,
+        units=units,
+        # A text without a known word keeps its score of zero.
+        score_range=column_ranges(np.vstack([ends, np.zeros_like(units)])),
         precision=penalty + row_weights @ features.power(2),  # This is the Hessian's diagonal.
         fold_weights=np.array(fold_weights),
         cuts=cuts,
@@ -209,60 +319,40 @@ def _ridge(
     return flat.reshape(gradient.shape)
 
 
-def _helpful(
-    table: TrainingTable, candidates: list[WordNeurons], loss: Loss, seed: int
-) -> tuple[WordNeurons, ...]:
-    """Return the candidates whose scores significantly reduce the residuals of a small ELM."""
-    if not candidates:
-        return ()
-    rows = _with_working_targets(table.examples.block[:VALIDATION_ROWS], table.classes, loss)
-    columns = replace(table.columns, monotone={})
-    layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, columns, None).layer
-    layer = replace(layer, linear=layer.n_linear <= MAX_TRIAL_INPUTS)
-    roots = np.sqrt(rows.weights / rows.weights.mean())[:, None]
-
-    def centred(values: Floats) -> Floats:
-        return roots * (values - np.average(values, axis=0, weights=rows.weights))
-
-    H = centred(layer(table.numeric_examples.X[:VALIDATION_ROWS]).toarray())
-    with one_core():  # This matrix turns any targets into their ridge coefficients.
-        to_coef = np.linalg.inv(H.T @ H + _TRIAL_PENALTY * np.eye(layer.width)) @ H.T
-    leverages = np.vecdot(H, to_coef.T)[:, None]
-
-    def left_by_layer(values: Floats) -> Floats:
-        """Return the leave-one-out residuals of ridge on the layer."""
-        values = centred(values)
-        return (values - H @ (to_coef @ values)) / (1 - leverages)
-
-    residuals = left_by_layer(rows.y.clip(*candidates[0].target_range))
-
-    def helps(words: WordNeurons) -> bool:
-        """Return whether the slope of the residuals on the scores is surely above zero."""
-        scores = left_by_layer(words.scores(rows.X.iloc[:, words.column], rows))
-        return is_sure_gain(np.vecdot(scores, residuals), SURE_GAIN_AMONG_MANY)
-
-    return tuple(filter(helps, candidates))
-
-
 def with_updated_words(model: Model, rows: Rows, seed: int) -> Model:
     """Return the model with its words' weights solved on new rows, with the old as their prior."""
     columns = model.columns
     if not columns.words or columns.words[0].n_outputs != model.n_outputs:
         return model  # Once an update has added a class, the words keep scoring the earlier ones.
-    sample = _text_sample(
-        rows.numbered(), [words.column for words in columns.words], _MAX_UPDATE_ROWS, seed
-    )
+    text_columns = [words.column for words in columns.words]
+    predict = partial(_expected_targets, model.for_prediction())
+    sample = _text_sample(rows.numbered(), text_columns, _MAX_UPDATE_ROWS, seed, predict)
+    expected = sample.working_target
+    if not model.classes:
+        expected = _with_working_targets(replace(sample, y=expected), None, model.loss).y
     sample = _with_working_targets(sample, model.classes, model.loss)
+    # The errors are scaled by the transform's slope. Differences of logarithms would be biased.
+    transform = model.loss.ridge_transform(sample.y, sample.weights)
+    nearby = expected + _SMALL_STEP * (sample.y - expected)
+    errors = (transform(nearby) - transform(expected)) / _SMALL_STEP
     updated = []
     for words, (_, texts) in zip(columns.words, sample.X.items(), strict=True):
         assert words.precision is not None
         row_weights = sample.weights / words.unit_weight
         cells = Cells.of(texts)
         features = words.vocabulary.features(cells.spellings)[cells.rows]
-        residuals = sample.y.clip(*words.target_range) - features @ words.weights
+        residuals = (errors / words.units).clip(*words.target_range)
         # What all new rows have in common is for the terms to learn.
         residuals -= np.average(residuals, axis=0, weights=row_weights)
         change = _ridge(features, residuals, row_weights, words.precision[:, None])
         precision = words.precision + row_weights @ features.power(2)
         updated.append(replace(words, weights=words.weights + change, precision=precision))
     return model.with_columns(replace(columns, words=tuple(updated)))
+
+
+def _expected_targets(model: Model, block: Block) -> Floats:
+    """Return the model's mean for each row's targets, or for its class codes of -1 and 1."""
+    scores = model.predictor.with_offsets(model.columns.read(block))
+    if model.classes:
+        return 2 * model.calibration.probabilities(scores)[:, -model.n_outputs :] - 1
+    return model.loss.inverse_link(scores)

@@ -259,7 +259,8 @@ def _word_scores(texts: Value, neurons: WordNeurons) -> Value:
     zeros = texts.graph.node("Expand", np.zeros_like(table[0]), texts.apply("Shape"))
     sums = zeros.apply("ScatterND", rows, features.pick(table), reduction="add")
     sums = sums.apply("Slice", [0], [-1])
-    return sums.take(np.arange(neurons.n_outputs)) / sums.take([-1]).apply("Max", 1.0).apply("Sqrt")
+    lengths = sums.take([-1]).apply("Max", 1.0).apply("Sqrt")
+    return (sums.take(np.arange(neurons.n_outputs)) / lengths).clip(*neurons.score_range)
 
 
 def _occurrences(texts: Value, phrases: list[str]) -> tuple[Value, Value]:

@@ -11,8 +11,9 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.preprocessing import normalize
 
-from daskelm import ELMClassifier, ELMRegressor, load
+from daskelm import DependenceWarning, ELMClassifier, ELMRegressor, load
 from daskelm._data.scan import tally
 from daskelm._data.text import words
 from daskelm._data.text.words import Vocabulary
@@ -68,8 +69,10 @@ def test_features_are_scikit_learns_tf_idf():
     expected = reference.fit_transform(texts)
     order = [reference.vocabulary_[phrase] for phrase in vocabulary.phrases()]
     assert len(order) == expected.shape[1]
+    halved_pairs = [0.5 if " " in phrase else 1 for phrase in vocabulary.phrases()]
     np.testing.assert_allclose(
-        vocabulary.features(pa.array(texts)).toarray(), expected[:, order].toarray()
+        vocabulary.features(pa.array(texts)).toarray(),
+        normalize(expected[:, order].toarray() * halved_pairs),
     )
 
 
@@ -271,3 +274,45 @@ def test_with_a_time_a_word_that_first_appears_late_has_its_whole_effect():
     y -= 3 * is_recalled
     errors = ELMRegressor(random_state=0).fit(X[past], y[past], time="day").predict(X) - y
     assert abs(errors[~past & is_recalled].mean()) < 0.8
+
+
+def weak_words(n_rows, seed, separator=" "):
+    """Return texts of eight words that all have small effects, and their sum, of variance 1."""
+    effects = np.random.default_rng(0).normal(size=len(FILLERS)) / np.sqrt(8)
+    names = np.array([f"{word}term" for word in FILLERS])
+    drawn = np.random.default_rng(seed).integers(len(FILLERS), size=(n_rows, 8))
+    return list(map(separator.join, names[drawn])), effects[drawn].sum(axis=1)
+
+
+@pytest.mark.parametrize("n_rows", [2000, 12_000])
+def test_words_are_learned_and_updated_beside_a_far_stronger_column(n_rows):
+    def table(n_rows, seed):
+        texts, effect = weak_words(n_rows, seed)
+        size = np.random.default_rng(seed).normal(size=n_rows)
+        return pd.DataFrame({"text": texts, "size": size}), effect + 10 * size
+
+    X, y = table(1000, 1)
+    model = regressor().fit(*table(n_rows, 2))
+    assert np.std(model.predict(X) - y) < 0.5
+    assert np.std(model.partial_fit(*table(2000, 3)).predict(X) - y) < 0.5
+
+
+def test_a_small_target_keeps_its_words_beside_a_large_one():
+    (first, large), (second, small) = weak_words(3000, 1), weak_words(3000, 2)
+    X, Y = pd.DataFrame({"a": first, "b": second}), np.c_[1000 * large, small]
+    model = regressor().fit(X[:2000], Y[:2000])
+    assert np.std(model.predict(X[2000:])[:, 1] - small[2000:]) < 0.5
+
+
+@pytest.mark.parametrize("separator", [",", "|"])
+def test_a_list_of_tags_is_read_as_words(separator):
+    texts, y = weak_words(3000, 1, separator)
+    X = pd.DataFrame({"tags": texts})
+    assert regressor().fit(X[:2000], y[:2000]).score(X[2000:], y[2000:]) > 0.8
+
+
+def test_long_texts_that_recur_are_pointed_out():
+    texts, y = weak_words(500, 1)
+    X = pd.DataFrame({"text": texts * 2, "variant": np.arange(1000) % 7})
+    with pytest.warns(DependenceWarning, match="50% repeat another's inputs or text"):
+        regressor().fit(X, np.r_[y, y])

@@ -131,11 +131,7 @@ class Inputs:
         if margin is not None:
             low = np.append(np.nan_to_num(moments.low[numbers]), np.zeros_like(derived_means))
             high = np.append(np.nan_to_num(moments.high[numbers]), np.ones_like(derived_means))
-            # The last columns are the scores that bag-of-words models give to free text. They get
-            # no margin, since a very short text can have an extreme score without being stronger
-            # evidence.
-            is_score = layout.sources >= columns.n_given + len(columns.splits)
-            extension = np.where(is_score, 0, margin * (high - low))
+            extension = margin * (high - low)
             limits = (np.array([low - extension, high + extension]) - centre) * gain
         return cls(columns, centre, gain, (mean - centre) * gain, limits, keeps_sparse)
 

@@ -33,9 +33,12 @@ class WordNeurons:
     column
         The position of the column of text in X.
     weights : array of shape (n_features, n_outputs)
-        The ridge weights that score new rows, which were solved without leaving out a fold.
-    target_range, centre : arrays of shape (2, n_outputs) and (n_outputs,)
-        The weights were fitted to targets that were clipped to this range, less this centre.
+        The ridge weights that score new rows, which are the mean of the folds' weights.
+    target_range, units : arrays of shape (2, n_outputs) and (n_outputs,)
+        The weights were fitted to centred residuals in these units, clipped to this range.
+    score_range : array of shape (2, n_outputs)
+        The usual range of the training rows' scores, to which new ones are clipped. A very short
+        text can have an extreme score without being stronger evidence.
     precision : array of shape (n_features,)
         The inverse variance of each feature's weights, which says how little an update with new
         rows may move them. It is ``None`` in a model that serves for prediction alone.
@@ -54,7 +57,8 @@ class WordNeurons:
     vocabulary: Vocabulary
     weights: Floats
     target_range: Floats
-    centre: Floats
+    units: Floats
+    score_range: Floats
     precision: Floats | None = None
     fold_weights: Floats | None = None
     cuts: Floats | None = None
@@ -75,7 +79,7 @@ class WordNeurons:
         require_short(cells.spellings, str(column.name))
         features = self.vocabulary.features(cells.spellings)
         if self.fold_weights is None or block.position is None:
-            return (features @ self.weights)[cells.rows]
+            return (features @ self.weights).clip(*self.score_range)[cells.rows]
         folds = folds_of(block, cells, self.folds_by_text, self.fold_weights.shape[1])
         periods = np.full(len(folds), len(self.fold_weights) - 1)
         if self.cuts is not None and block.time is not None:
@@ -88,9 +92,8 @@ class WordNeurons:
 
         A feature's effect is weighted by the square root of the share of the rows that have it.
         """
-        idf = self.vocabulary.idf
-        root_frequencies = np.exp(-idf / 2)
-        effects = sign * self.weights[:, output] * idf * root_frequencies
+        sizes = self.vocabulary.idf * np.sqrt(self.vocabulary.frequencies)
+        effects = sign * self.weights[:, output] * sizes
         order = np.argsort(-effects, kind="stable")[:count]
         phrases = self.vocabulary.phrases()
         return [phrases[feature] for feature in order if effects[feature] > 0]
@@ -102,7 +105,8 @@ class WordNeurons:
         require_indices(pairs, n_words**2)
         require((np.diff(pairs) > 0).all())
         require_floats(self.vocabulary.idf, n_words + len(pairs))
-        require_floats(self.weights, n_words + len(pairs), len(self.centre))
+        require_floats(self.weights, n_words + len(pairs), len(self.units))
+        require_floats(self.score_range, 2, len(self.units))
 
 
 def folds_of(block: Block, cells: Cells, by_text: bool, n_folds: int) -> Ints:

@@ -35,6 +35,7 @@ SEPARATORS = (
 UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]"
 _MAX_UNSPACED_WORDS = 8000  # An ONNX graph needs an operator for each.
 MIN_ROWS = 2  # A word from a single row teaches nothing, and might be a person's name.
+_PAIR_WEIGHT = 0.5  # Pairs are many and rare, and at full weight would drown the words.
 MIN_PROSE_BYTES = 50  # Texts of this length are sentences, and not names.
 _MIN_SHARE_OF_PHRASES = 0.3  # A *phrase* is a text of several words.
 _BATCH_BYTES = 2**20  # Cutting text into words takes tens of times its size in memory.
@@ -70,8 +71,8 @@ def _unspaced_words(text: str) -> list[str]:
 
 
 def has_several_words(texts: pa.Array) -> Bools:
-    """Return which texts have a space, or two characters of an unspaced script in a row."""
-    return matches(texts, f" |{UNSPACED}{{2}}")
+    """Return which texts have a space, a list such as "a,b", or a run of an unspaced script."""
+    return matches(texts, rf" |\pL[,;|]\pL|{UNSPACED}{{2}}")
 
 
 def are_phrases(texts: pa.Array) -> bool:
@@ -106,7 +107,7 @@ class Vocabulary:
     pairs : sorted array of shape (n_pairs,)
         Each pair's *key*: its first word's position times the number of words, plus its second's.
     idf : array of shape (n_features,)
-        Each feature's inverse document frequency.
+        Each feature's inverse document frequency, which for a pair is multiplied by `_PAIR_WEIGHT`.
     """
 
     words: Texts
@@ -129,7 +130,15 @@ class Vocabulary:
         pairs = _count_rows(_look_up(known, batch)[1] for batch in batches)
         pairs = pairs[: max_features - len(known)].sort_by("key")
         counts = np.append(words["count"], pairs["count"])
-        return cls(known, np.array(pairs["key"]), np.log((1 + len(texts)) / (1 + counts)) + 1)
+        idf = np.log((1 + len(texts)) / (1 + counts)) + 1
+        idf[len(known) :] *= _PAIR_WEIGHT
+        return cls(known, np.array(pairs["key"]), idf)
+
+    @property
+    def frequencies(self) -> Floats:
+        """About the share of the texts that have each feature."""
+        is_pair = np.arange(len(self)) >= len(self.words)
+        return np.exp(1 - self.idf / np.where(is_pair, _PAIR_WEIGHT, 1))
 
     def __len__(self) -> int:
         return len(self.idf)
