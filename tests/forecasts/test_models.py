@@ -385,3 +385,15 @@ def test_days_of_negligible_weight_do_not_move_their_series(weight):
     model = ELMRegressor(horizon=7, series="shop", random_state=0)
     model.fit(X, y, np.where(is_sold_out, weight, 1), time="day")
     np.testing.assert_allclose(model.forecast().groupby("shop").prediction.mean(), 50, rtol=0.2)
+
+
+def test_a_level_that_comes_late_does_not_spoil_the_backtests():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"a": rng.normal(size=4000), "b": rng.normal(size=4000)})
+    X["when"] = pd.Timestamp("2022-01-01") + pd.to_timedelta(np.arange(4000) // 10, "D")
+    is_new = (X.index >= 3500) & (rng.random(4000) < 0.3)
+    X["channel"] = np.where(is_new, "app", rng.choice(["shop", "web"], 4000))
+    y = X.a + np.sin(2 * X.b) + 3 * X.a * is_new + rng.normal(0, 0.1, 4000)
+    for seed in range(3):
+        model = ELMRegressor(random_state=seed).fit(X, y, time="when")
+        assert model.validation_["rmse"] < y[3500:].std() and model.score(X, y) > 0.95

@@ -15,7 +15,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy.sparse as sp
 
+from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.levels import UNSEEN
 from daskelm._data.offsets import with_base
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import on_threads
@@ -23,7 +26,7 @@ from daskelm._fit.forecast.normalise import Normalisation
 from daskelm._fit.forecast.panel import Panel
 from daskelm._fit.forecast.timing import Timing, n_origins
 from daskelm._fit.terms import FittedTerms, solve_again
-from daskelm._math.arrays import Floats, Ints
+from daskelm._math.arrays import Bools, Floats, Ints, Matrix
 from daskelm._terms.base import ZERO_PRIOR, total_scores
 from daskelm._terms.dense.hidden_layer import Scorer
 from daskelm._terms.dense.term import dense_of
@@ -33,8 +36,8 @@ from daskelm._terms.series.mixture import ADJUSTED, TARGETS, Mixture
 _MAX_TRAINING_ROWS = 100_000  # on which the static terms are solved again
 _MAX_FORECAST_ROWS = 20_000  # after each cut, times the outputs
 _ORIGINS_PER_HORIZON = 4  # Origins that lie closer would only repeat each other's errors.
-# A series is forecast only once it has had this share of its values. While it is younger, its
-# errors are far larger than they will be at the end, and would widen all intervals.
+# A series is forecast only once it has reached this share of its age at the last step. While it is
+# younger, its errors are far larger than they will be at the end, and would widen all intervals.
 _MIN_SHARE_SEEN = 0.45
 # This quantile of the positive values is a small amount. Zeros are many if their number exceeds
 # this share of the positive values' number.
@@ -164,7 +167,9 @@ class Backtester:
             is_chosen = is_wanted & (distances > 0) & (distances <= horizon)
             if mixture:
                 has_value = np.isfinite(history[TARGETS, :: grid.n_outputs])
-                shares_seen = has_value[:, :origin].sum(axis=1) / has_value.sum(axis=1).clip(1)
+                # A series' own end is not known yet. Going by it would favour those that end soon.
+                starts = has_value.argmax(axis=1)
+                shares_seen = (origin - starts) / (grid.n_steps - starts)
                 is_chosen &= shares_seen[panel.series] > _MIN_SHARE_SEEN
             rows = np.flatnonzero(is_chosen)[:max_rows]
             if not len(rows):
@@ -199,20 +204,21 @@ class Backtester:
     def _static_scores(self, number: int, cut: int) -> Floats | None:
         """Return the panel's scores from static terms that were solved on the rows before a cut."""
         fitted, rows = self.fitted, self.panel.rows
+        dense, is_earlier = dense_of(fitted.terms), rows.time < self.timing.cuts[number]
+        X = _as_known_before(rows.X, is_earlier, dense.features.columns)
         if fitted.rows:  # Only a fit that tried terms beside the hidden layer keeps these.
-            earlier = self._training_rows(rows[rows.time < self.timing.cuts[number]], cut)
+            earlier = self._training_rows(rows[is_earlier], cut)
             if len(earlier):
                 prior = replace(ZERO_PRIOR, warm_start=False)
                 terms = solve_again(fitted.additions, fitted.rows.with_rows(earlier), prior)
-                return fitted.scales.multiplied_scores(total_scores(terms, rows.X))
-        dense = dense_of(fitted.terms)
+                return fitted.scales.multiplied_scores(total_scores(terms, X))
         if self.is_out_of_sample and (folds := dense.readout.folds):
             # A hidden layer alone has been validated on the same cuts, and has a read-out for each.
             for split, coef, intercept in zip(
                 folds.splits, folds.coef, folds.intercept, strict=True
             ):
                 if split.test[number + 1]:
-                    return Scorer.of(dense.features.layer, coef, intercept)(rows.X)
+                    return Scorer.of(dense.features.layer, coef, intercept)(X)
         return None if self.is_out_of_sample else total_scores(fitted.terms, rows.X)
 
     def _training_rows(self, earlier: Block, cut: int) -> Block:
@@ -231,3 +237,20 @@ def _small_amount(values: Floats) -> float:
     positive = values[values > 0]
     has_many_zeros = np.sum(values == 0) > _SMALL_SHARE * len(positive) > 0
     return float(np.quantile(positive, _SMALL_SHARE)) if has_many_zeros else 0.0
+
+
+def _as_known_before(X: Matrix, is_earlier: Bools, columns: Columns) -> Matrix:
+    """Return the inputs as a model that was fitted to the earlier rows would read them.
+
+    It would not know later levels, and would ignore a column that was constant. The hidden layer
+    was built on all rows, and so gives such inputs neurons whose weights no earlier row has set.
+    """
+    if sp.issparse(X) or not is_earlier.any():
+        return X
+    X = X.copy()
+    for column, earlier in enumerate(X[is_earlier].T):
+        if column in columns.categories:
+            X[~np.isin(X[:, column], earlier), column] = UNSEEN
+        elif np.isnan(earlier).all() or not np.ptp(earlier):
+            X[:, column] = earlier[0]
+    return X
