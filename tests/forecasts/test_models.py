@@ -397,3 +397,19 @@ def test_a_level_that_comes_late_does_not_spoil_the_backtests():
     for seed in range(3):
         model = ELMRegressor(random_state=seed).fit(X, y, time="when")
         assert model.validation_["rmse"] < y[3500:].std() and model.score(X, y) > 0.95
+
+
+@pytest.mark.parametrize("class_weight", [None, "balanced"])
+def test_states_do_no_harm_to_rare_events(class_weight):
+    X, series, steps = panel(100, 150)
+    rng = np.random.default_rng(0)
+    X["x"] = rng.normal(size=len(X))
+    risks = 1 / (1 + np.exp(4.5 - X.x.to_numpy() - rng.normal(0, 0.5, 100)[series]))
+    y, is_past = rng.random(len(X)) < risks, steps < 130
+    options = {"kind": ELMClassifier, "loss": "log_loss", "class_weight": class_weight}
+    with_series, without = (
+        fitted(X[is_past], y[is_past], **options, **more).predict_proba(X[~is_past])[:, 1]
+        for more in ({"series": "id", "horizon": 20}, {})
+    )
+    assert with_series.mean() == pytest.approx(without.mean(), rel=0.15)
+    assert np.corrcoef(with_series, without)[0, 1] > 0.9

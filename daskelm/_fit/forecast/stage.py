@@ -14,6 +14,7 @@ after a few *cuts* in time. The model's `Outlook` keeps its time axis, its serie
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -50,6 +51,7 @@ _MAX_SERIES_WITH_TWO_BANKS = 50_000  # times the outputs; a second bank would do
 _PRIOR_ROWS = 50
 # Even by chance, what the inputs explain differs by this factor between stretches of time.
 _USUAL_VARIATION = 1.5
+_STATIC_SHARES = np.linspace(0, 1, 5)
 _MAX_EFFECT = 100  # times a series' mean change; a nearly constant series would outweigh the rest
 
 
@@ -100,6 +102,8 @@ def with_forecast(
             mixture = _weighted(
                 mixture, runs, panel, _penalties(mixture, runs, panel, history), static_has_levels
             )
+            if model.classes and static_has_levels:
+                mixture = _shrunk(model, panel, runs, mixture)
         is_optional = static_has_levels and not timing.needs_states
         if is_optional and not (runs and _gains(model, panel, runs, mixture)):
             mixture = None
@@ -191,6 +195,8 @@ def _weighted(
     sizes *= np.sqrt(1 + (runs.distances[:, None] - 1) * np.nanmean(runs.rates, axis=-1) ** 2)
     if panel.has_repeated_steps:  # Rows then err mostly by their scatter within a step.
         sizes = np.std(targets - effects, axis=0) + np.finfo(np.float32).tiny
+    if coupling.kind == "logit":  # On any smaller scale, rare events would count as outliers.
+        sizes = np.ones(1)
     means = coupling.means(runs.ways, effects[..., None])
     of_targets = runs.ways[..., TARGETS]  # This way knows no static terms.
     means[..., TARGETS] = np.where(np.isnan(of_targets), means[..., ADJUSTED], of_targets)
@@ -203,14 +209,27 @@ def _weighted(
     )
 
 
+def _shrunk(model: Model, panel: Panel, runs: Runs, mixture: Mixture) -> Mixture:
+    """Return the mixture with as much weight moved to the static terms alone as lowers the loss.
+
+    The weights were chosen by squared error, which hardly sees noise in a small probability.
+    """
+    static_alone = np.eye(mixture.weights.shape[1])[-1]
+    candidates = [
+        replace(mixture, weights=(1 - share) * mixture.weights + share * static_alone)
+        for share in _STATIC_SHARES
+    ]
+    return min(candidates, key=partial(_loss, model, panel, runs))
+
+
 def _gains(model: Model, panel: Panel, runs: Runs, mixture: Mixture) -> bool:
     """Return whether the runs have clearly less loss with the mixture than without."""
+    return _loss(model, panel, runs, mixture) < (1 - CLEAR_GAIN) * _loss(model, panel, runs, None)
+
+
+def _loss(model: Model, panel: Panel, runs: Runs, mixture: Mixture | None) -> float:
     rows = panel.rows[runs.rows]
-    with_states, without_states = (
-        rows.weights @ model.loss(with_offsets(scores, rows), rows.y)[0]
-        for scores in (runs.scores(mixture), runs.static)
-    )
-    return with_states < (1 - CLEAR_GAIN) * without_states
+    return rows.weights @ model.loss(with_offsets(runs.scores(mixture), rows), rows.y)[0]
 
 
 def _series_term(
