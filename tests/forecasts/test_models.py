@@ -413,3 +413,15 @@ def test_states_do_no_harm_to_rare_events(class_weight):
     )
     assert with_series.mean() == pytest.approx(without.mean(), rel=0.15)
     assert np.corrcoef(with_series, without)[0, 1] > 0.9
+
+
+def test_a_new_customer_is_not_taken_for_one_who_left_at_once():
+    X, series, steps = panel(1500, 12, "MS")
+    rng = np.random.default_rng(0)
+    X["x"] = rng.normal(size=len(X))
+    has_joined = steps >= rng.integers(-4, 10, 1500)[series]
+    leaves = has_joined & (rng.random(len(X)) < 1 / (1 + np.exp(2.8 - X.x.to_numpy())))
+    is_customer = has_joined & (leaves.reshape(1500, -1).cumsum(axis=1).ravel() == leaves)
+    model = ELMClassifier(random_state=0).fit(X[is_customer], leaves[is_customer], time="when")
+    newcomers = X[steps == 11].assign(id="new")
+    assert model.predict_proba(newcomers)[:, 1].mean() < 2 * leaves[is_customer].mean()

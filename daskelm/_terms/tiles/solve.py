@@ -249,7 +249,7 @@ def from_zero(
     report, n_passes = SolverReport("backfit"), budget.FIRST_PASSES
     with thread_pool() as threads:
         if spool.in_memory:
-            kept = with_unseen_levels(kept, unseen_axes)
+            kept = with_unseen_levels(kept, () if rows.are_series else unseen_axes)
         if start is None:
             weights, unit, curvature = backfit(
                 kept, rows.loss, tilings, penalties, rows.seed, threads
@@ -312,7 +312,8 @@ def with_unseen_levels(rows: Coded, axes: Sequence[Axis]) -> Coded:
     """Return the rows, followed by a copy of each row whose level occurs only once.
 
     In the copy that level has the code 0, which stands for any unseen level. Levels that are yet to
-    be seen are most like those seen once, as Good and Turing found.
+    be seen are most like those seen once, as Good and Turing found. That does not hold for series,
+    which may have ended because of their target, as the rows of a customer who has left do.
     """
     is_single = np.zeros(rows.codes.shape, bool)
     for index, axis in enumerate(axes):

@@ -99,7 +99,8 @@ class TileStage(Stage):
             tilings, penalties = chosen
             if table.has_few_events and not rows.loss.quadratic:
                 penalties *= _FEW_EVENTS_PENALTY
-            tuned_rows = solve.with_unseen_levels(sample, axes) if sample_share == 1 else sample
+            learns_unseen = sample_share == 1 and not rows.are_series
+            tuned_rows = solve.with_unseen_levels(sample, axes) if learns_unseen else sample
             setting, (weights, unit, curvature) = tune(
                 tuned_rows, comparison, tilings, penalties, data.constant, rows.seed, threads
             )
