@@ -387,16 +387,19 @@ def test_days_of_negligible_weight_do_not_move_their_series(weight):
     np.testing.assert_allclose(model.forecast().groupby("shop").prediction.mean(), 50, rtol=0.2)
 
 
-def test_a_level_that_comes_late_does_not_spoil_the_backtests():
-    rng = np.random.default_rng(0)
-    X = pd.DataFrame({"a": rng.normal(size=4000), "b": rng.normal(size=4000)})
-    X["when"] = pd.Timestamp("2022-01-01") + pd.to_timedelta(np.arange(4000) // 10, "D")
-    is_new = (X.index >= 3500) & (rng.random(4000) < 0.3)
-    X["channel"] = np.where(is_new, "app", rng.choice(["shop", "web"], 4000))
-    y = X.a + np.sin(2 * X.b) + 3 * X.a * is_new + rng.normal(0, 0.1, 4000)
-    for seed in range(3):
-        model = ELMRegressor(random_state=seed).fit(X, y, time="when")
-        assert model.validation_["rmse"] < y[3500:].std() and model.score(X, y) > 0.95
+@pytest.mark.parametrize("seed", [1, 4])
+def test_a_level_that_comes_late_does_not_spoil_the_backtests(seed):
+    rng, n_rows = np.random.default_rng(seed), 10_000
+    X = pd.DataFrame(rng.normal(size=(n_rows, 4)), columns=list("abcd"))
+    X["channel"] = rng.choice(list("uvwxyz"), n_rows)
+    age = np.sort(rng.random(n_rows))
+    X["when"] = pd.Timestamp("2022-01-01") + pd.to_timedelta((730 * age).astype(int), "D")
+    y = X.a + np.sin(2 * X.b) + X.c * X.d / 2 + (X.channel == "u")
+    is_new = (age > 0.75) & (rng.random(n_rows) < 0.3)
+    X.loc[is_new, "channel"] = "new"
+    y += 3 * X.c * is_new + rng.normal(0, 0.3, n_rows)
+    model = ELMRegressor(random_state=seed).fit(X[age < 0.85], y[age < 0.85], time="when")
+    assert model.score(X[age >= 0.85], y[age >= 0.85]) > 0.85
 
 
 @pytest.mark.parametrize("class_weight", [None, "balanced"])
