@@ -14,7 +14,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from daskelm._data.columns.targets import Classes
+from daskelm._data.columns.targets import Classes, class_codes
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.split.splitters import EvalSetSplit
@@ -22,8 +22,9 @@ from daskelm._data.split.validation import Validation
 from daskelm._data.table import ROUGH_VALIDATION_ROWS, VALIDATION_ROWS, TrainingTable
 from daskelm._errors import Remedy
 from daskelm._fit.explain import explain, importance_only, time_column
-from daskelm._fit.forecast.errors import on_eval_set, with_backtests, with_prior_errors
+from daskelm._fit.forecast.errors import with_backtests, with_prior_errors
 from daskelm._fit.plan import MANY_DUPLICATES
+from daskelm._fit.terms import without_class_weights
 from daskelm._math.arrays import Floats, dense
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.inference import on_count_scale
@@ -85,6 +86,15 @@ def with_eval_set_metrics(model: Model, table: TrainingTable) -> Model:
     choice = replace(model.readout.choice, criterion=EvalSetSplit.criterion)
     model = model.with_readout(replace(model.readout, choice=choice))
     return replace(model, validation=metrics, dependence_given=True)
+
+
+def on_eval_set(model: Model, eval_set: TrainingTable) -> Validation:
+    """Return a sample of the rows that the user gave to validate on, with their scores."""
+    rows = model.columns.read(eval_set.examples.block)
+    if model.classes:
+        rows = class_codes(rows[model.classes.index(rows.y) >= 0], model.classes)
+        rows = without_class_weights(rows, model.classes)
+    return Validation(rows, model.predictor(rows.X))
 
 
 def reassess(

@@ -26,7 +26,7 @@ from daskelm._data.rows.runtime import one_core
 from daskelm._data.split.roles import Roles
 from daskelm._data.split.validation import Validation
 from daskelm._data.table import TrainingTable
-from daskelm._fit.assess import assess, with_eval_set_metrics
+from daskelm._fit.assess import assess, on_eval_set, with_eval_set_metrics
 from daskelm._fit.extremes import check_targets
 from daskelm._fit.forecast.breaks import with_breaks
 from daskelm._fit.forecast.errors import warn_of_low_last_step
@@ -95,6 +95,8 @@ def _follow_plan(table: TrainingTable, plan: Plan) -> Model:
     model, validation = _assemble(fitted, table, plan), fitted.validation
     if timing:
         model, validation = with_forecast(model, fitted, raw_table, plan, panel, normalisation)
+        if validation and raw_table.eval_set:
+            validation = on_eval_set(model, raw_table.eval_set)
     elif validation and loss.has_log_link and not fitted.has_matched_total:
         # A plain ELM with a given penalty stays at the optimum of its loss, whatever its total.
         if plan.stages or not settings.readout.has_fixed_penalty:

@@ -17,11 +17,9 @@ from itertools import product
 import numpy as np
 from scipy.optimize import nnls
 
-from daskelm._data.columns.targets import class_codes
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.split.validation import BacktestRows, Validation
-from daskelm._data.table import TrainingTable
 from daskelm._fit.forecast.backtests import Runs
 from daskelm._fit.forecast.future import as_given, time_as_text
 from daskelm._fit.forecast.panel import Panel
@@ -57,12 +55,9 @@ _PRIOR_ERRORS = 200
 
 
 def validated(
-    model: Model, table: TrainingTable, panel: Panel, runs: Runs, mixture: Mixture | None
+    model: Model, panel: Panel, runs: Runs, mixture: Mixture | None
 ) -> tuple[Model, Validation]:
-    """Return the model with an outlook that knows its errors, and the runs as validation rows.
-
-    If the user gave rows to validate on, those are returned instead.
-    """
+    """Return the model with an outlook that knows its errors, and the runs as validation rows."""
     outlook, axis = model.outlook, panel.axis
     assert outlook and outlook.errors
     rows, distances = panel.rows[runs.rows], runs.distances
@@ -102,8 +97,6 @@ def validated(
     keys = np.column_stack([names_of(rows.X, outlook.series), distances])
     shares = _error_shares(residuals[:, 0], run, keys)
     model = replace(model, outlook=replace(outlook, growth=growth, error_shares=shares))
-    if table.eval_set:
-        return model, on_eval_set(model, table.eval_set)
 
     naive = runs.naive
     if model.classes:
@@ -161,15 +154,6 @@ def with_prior_errors(residuals: Residuals) -> Residuals:
         np.vstack([residuals.predictions, predictions]),
         np.vstack([residuals.scaled, np.broadcast_to(errors[:, None], predictions.shape)]),
     )
-
-
-def on_eval_set(model: Model, eval_set: TrainingTable) -> Validation:
-    """Return a sample of the rows that the user gave to validate on, with their scores."""
-    rows = model.columns.read(eval_set.examples.block)
-    if model.classes:
-        rows = class_codes(rows[model.classes.index(rows.y) >= 0], model.classes)
-        rows = without_class_weights(rows, model.classes)
-    return Validation(rows, model.predictor(rows.X))
 
 
 def _growth(

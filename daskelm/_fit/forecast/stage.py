@@ -134,7 +134,7 @@ def with_forecast(
     model = replace(model, outlook=outlook)
     if runs is None:
         return model, None
-    model, validation = validated(model, table, panel, runs, mixture)
+    model, validation = validated(model, panel, runs, mixture)
     if backtester.is_out_of_sample or table.eval_set:
         return model, validation
     if mixture:
