@@ -69,5 +69,5 @@ def local_workers(shipped: bool = True, n_workers: int = 2, **options: Any) -> I
             client.run,
             client.run_on_scheduler,
         ):  # as for the others, imports are not timed
-            run(exec, "import daskelm._estimators.regressor, daskelm._data.rows.zarr.stores")
+            run(exec, "import daskelm._estimators.regressor, daskelm._data.rows.inputs.zarr_arrays")
         yield client

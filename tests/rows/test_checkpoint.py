@@ -60,7 +60,7 @@ def test_resuming_rereads_only_what_followed_the_last_save(model, saves, folder,
 
     monkeypatch.setattr(Checkpoint, "record", record_then_die)
     monkeypatch.setattr(
-        "daskelm._data.rows.zarr.stores.identity", lambda _: ""
+        "daskelm._data.rows.inputs.zarr_arrays.identity", lambda _: ""
     )  # would count as reads
     with pytest.raises(KeyboardInterrupt):
         clone(model).fit(group["X"], group["y"])

@@ -6,8 +6,8 @@ import pytest
 import zarr
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec
 
-from daskelm._data.rows.zarr.chunks import read_directly
-from daskelm._data.rows.zarr.stores import read_rows
+from daskelm._data.rows.inputs.zarr_arrays import read_rows
+from daskelm._data.rows.inputs.zarr_chunks import read_directly
 
 X = np.random.default_rng(0).normal(size=(230, 3)) * 100
 DIRECT = {

@@ -14,7 +14,7 @@ import xarray as xr
 import zarr
 
 from daskelm import ELMRegressor
-from daskelm._data.rows.zarr import stores
+from daskelm._data.rows.inputs import zarr_arrays
 from tests.helpers import regression, write_group
 
 X, y = regression()
@@ -53,7 +53,7 @@ def test_an_absent_chunk_is_judged_by_the_values_beside_it(values, chunks, fill,
     array = zarr.create_array({}, data=values, chunks=chunks, fill_value=fill)
     array.blocks[(0,) * len(chunks)] = fill  # which zarr leaves out
     with pytest.raises(ValueError, match="lacks 1") if is_lost else pytest.warns(match="lacks 1"):
-        stores.checked(array)
+        zarr_arrays.checked(array)
 
 
 def test_a_store_of_references_is_whole(tmp_path):
@@ -62,7 +62,7 @@ def test_a_store_of_references_is_whole(tmp_path):
     options = {"fo": {path.relative_to(tmp_path).as_posix(): [str(path)] for path in files}}
     group = zarr.open_group("reference://", mode="r", zarr_format=2, storage_options=options)
     with warnings.catch_warnings(action="error"):
-        np.testing.assert_array_equal(stores.read_rows(group["X"], 0, 400), X)
+        np.testing.assert_array_equal(zarr_arrays.read_rows(group["X"], 0, 400), X)
 
 
 def test_a_truncated_chunk_is_named(group, tmp_path):
@@ -77,10 +77,10 @@ def test_holes_inside_shards_are_counted(location, tmp_path):
     array = zarr.create_array(tmp_path, shape=X.shape, chunks=(50, 3), shards=shards, dtype="f8")
     array[:100] = X[:100]
     with pytest.raises(ValueError, match="lacks 12 of its 16 chunks"):
-        stores.checked(array)
+        zarr_arrays.checked(array)
     array[:] = X
     with warnings.catch_warnings(action="error"):
-        np.testing.assert_array_equal(stores.read_rows(array, 0, 400), X)
+        np.testing.assert_array_equal(zarr_arrays.read_rows(array, 0, 400), X)
 
 
 def as_xarray_writes(path, zarr_format, stored, fill, **attributes):
@@ -110,29 +110,29 @@ def as_xarray_writes(path, zarr_format, stored, fill, **attributes):
 )
 def test_packed_values_are_decoded(zarr_format, stored, fill, attributes, expected, tmp_path):
     array = as_xarray_writes(tmp_path, zarr_format, stored, fill, **attributes)
-    np.testing.assert_equal(stores.read_rows(array, 0, len(stored)).tolist(), expected)
+    np.testing.assert_equal(zarr_arrays.read_rows(array, 0, len(stored)).tolist(), expected)
 
 
 @pytest.mark.parametrize(("unit", "seconds"), [("h", 3600), ("m", 60)])
 def test_durations_are_seconds_and_keep_their_gaps(unit, seconds, tmp_path):
     waits = np.array([1, "NaT", 3], f"timedelta64[{unit}]").astype("timedelta64[ns]")
     xr.Dataset({"wait": ("row", waits)}).to_zarr(tmp_path, mode="w", consolidated=False)
-    values = stores.read_rows(zarr.open_array(tmp_path / "wait"), 0, 3)
+    values = zarr_arrays.read_rows(zarr.open_array(tmp_path / "wait"), 0, 3)
     np.testing.assert_array_equal(values, [seconds, np.nan, 3 * seconds])
 
 
 def test_only_packed_values_need_xarray(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "xarray", None)
     array = as_xarray_writes(tmp_path, 3, y, np.nan)
-    np.testing.assert_array_equal(stores.read_rows(array, 0, 400), y)
+    np.testing.assert_array_equal(zarr_arrays.read_rows(array, 0, 400), y)
     array.attrs["scale_factor"] = 2
     with pytest.raises(ImportError, match=r"daskelm\[xarray\]"):
-        stores.checked(array)
+        zarr_arrays.checked(array)
 
 
 def test_a_fill_value_of_plain_zarr_is_a_value(tmp_path):
     array = zarr.create_array(tmp_path, data=np.arange(3), zarr_format=2, fill_value=0)
-    assert stores.read_rows(array, 0, 3).tolist() == [0, 1, 2]
+    assert zarr_arrays.read_rows(array, 0, 3).tolist() == [0, 1, 2]
 
 
 def test_coded_times_are_refused(group):
@@ -146,32 +146,32 @@ def test_stale_consolidated_metadata_hides_nothing(group, tmp_path):
     stale = zarr.consolidate_metadata(tmp_path / "data.zarr")
     group["y"].append(y)
     group.create_array("late", data=y)
-    assert stores.checked(stale["y"]).shape == (800,)
-    assert "late" in dict(stores.open_group(str(tmp_path / "data.zarr")).arrays())
+    assert zarr_arrays.checked(stale["y"]).shape == (800,)
+    assert "late" in dict(zarr_arrays.open_group(str(tmp_path / "data.zarr")).arrays())
 
 
 @pytest.mark.parametrize("place", ["{}/data.zarr", "memory://{}/data.zarr"])
 @pytest.mark.parametrize("change", ["rewritten", "deleted"])
 def test_a_change_to_a_chunk_is_noticed(place, change, tmp_path, monkeypatch):
-    monkeypatch.setattr(stores, "_MAX_CHECKSUMS", 2)
+    monkeypatch.setattr(zarr_arrays, "_MAX_CHECKSUMS", 2)
     array = write_group(place.format(tmp_path), y=y)["y"]
     for file in tmp_path.rglob("*"):  # or the change might fall in the same tick of the clock
         os.utime(file, (0, 0))
-    checked = stores.checked(array)
-    assert stores.identity(array) == stores.identity(checked)
+    checked = zarr_arrays.checked(array)
+    assert zarr_arrays.identity(array) == zarr_arrays.identity(checked)
     array[200:300] = y[:100] if change == "rewritten" else 0  # zarr deletes a chunk of zeros
-    np.testing.assert_array_equal(stores.read_rows(checked, 50, 150), y[50:150])
+    np.testing.assert_array_equal(zarr_arrays.read_rows(checked, 50, 150), y[50:150])
     with pytest.raises(ValueError, match="changed while it was being read"):
-        stores.read_rows(checked, 150, 250)
+        zarr_arrays.read_rows(checked, 150, 250)
     if change == "rewritten":
-        assert stores.identity(array) != stores.identity(checked)
+        assert zarr_arrays.identity(array) != zarr_arrays.identity(checked)
 
 
 def test_a_store_without_versions_is_known_by_its_content():
     first, second = (zarr.create_array({}, data=y, chunks=(100,)) for _ in range(2))
-    assert stores.identity(first) == stores.identity(second)
+    assert zarr_arrays.identity(first) == zarr_arrays.identity(second)
     second[250] += 1
-    assert stores.identity(first) != stores.identity(second)
+    assert zarr_arrays.identity(first) != zarr_arrays.identity(second)
 
 
 def test_a_relative_path_works_on_a_cluster(group, client, tmp_path, monkeypatch):
@@ -183,7 +183,7 @@ def test_a_relative_path_works_on_a_cluster(group, client, tmp_path, monkeypatch
 
 
 def test_a_store_out_of_sight_is_an_error_and_not_zeros(group, tmp_path):
-    array = stores.checked(group["X"])
+    array = zarr_arrays.checked(group["X"])
     (tmp_path / "data.zarr").rename(tmp_path / "elsewhere")
     with pytest.raises(FileNotFoundError, match="A worker cannot see"):
-        stores.read_rows(array, 0, 10)
+        zarr_arrays.read_rows(array, 0, 10)

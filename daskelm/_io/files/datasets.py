@@ -24,11 +24,11 @@ import scipy.sparse as sp
 import zarr
 
 from daskelm._data.rows.block import Block
+from daskelm._data.rows.inputs import zarr_arrays
 from daskelm._data.rows.inputs.blocking import block_rows, sampled_blocks
 from daskelm._data.rows.inputs.operands import bytes_per_row
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import setting
-from daskelm._data.rows.zarr import stores
 from daskelm._data.text.cells import MAX_EXACT_INTEGER
 from daskelm._errors import UserError
 from daskelm._io.files.column_types import kept_as_arrow
@@ -105,7 +105,7 @@ class Arrays:
     def _array(self, name: str) -> Any:
         """Return an array. A zarr array is checked for missing chunks when it is first used."""
         if isinstance(self.arrays[name], zarr.Array):
-            self.arrays[name] = stores.checked(self.arrays[name])
+            self.arrays[name] = zarr_arrays.checked(self.arrays[name])
         return self.arrays[name]
 
 
@@ -114,7 +114,7 @@ Dataset = Table | Arrays
 
 def _read_rows(array: Any, start: int, stop: int) -> np.ndarray:
     if isinstance(array, zarr.Array):
-        return stores.read_rows(array, start, stop)
+        return zarr_arrays.read_rows(array, start, stop)
     return array[start:stop]
 
 
@@ -124,7 +124,7 @@ def _attach_kept_columns(block: Block, arrays: dict[str, Any]) -> Block:
     columns = {}
     for name, array in arrays.items():
         values = _read_rows(array, block.start, block.start + len(block))
-        dtype = array.decoded_dtype if isinstance(array, stores.CheckedArray) else values.dtype
+        dtype = array.decoded_dtype if isinstance(array, zarr_arrays.CheckedArray) else values.dtype
         columns[name] = kept_as_arrow(name, values, dtype)
     return replace(block, y=pa.table(columns))
 

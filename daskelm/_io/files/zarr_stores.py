@@ -27,6 +27,7 @@ from dask.task_spec import Task
 
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import digest
+from daskelm._data.rows.inputs import zarr_arrays
 from daskelm._data.rows.inputs.blocking import sampled_blocks
 from daskelm._data.rows.inputs.grid import Region
 from daskelm._data.rows.inputs.variables import (
@@ -36,10 +37,9 @@ from daskelm._data.rows.inputs.variables import (
     require_all_dims,
     with_gregorian_time,
 )
+from daskelm._data.rows.inputs.zarr_arrays import Snapshot
+from daskelm._data.rows.inputs.zarr_chunks import dimension_names
 from daskelm._data.rows.rows import Rows
-from daskelm._data.rows.zarr import stores
-from daskelm._data.rows.zarr.chunks import dimension_names
-from daskelm._data.rows.zarr.stores import Snapshot
 from daskelm._data.text.cells import MAX_EXACT_INTEGER
 from daskelm._errors import UserError, require
 from daskelm._io.files.column_types import MAX_INT64, in_microseconds, kept_as_arrow
@@ -59,12 +59,12 @@ def open_zarr_store(path: str, inputs_array: str | None, target_array: str | Non
     ``inputs_array`` and ``target_array`` name the arrays that would be used as plain arrays. Their
     dimensions help to tell a grid from a matrix that xarray wrote.
     """
-    group = stores.open_group(path)
+    group = zarr_arrays.open_group(path)
     arrays = dict(group.arrays())
     # daskelm marks each array that it creates, and marks the group once all of them are written.
-    description: Any = group.attrs.get(stores.DASKELM_ATTRIBUTE)
+    description: Any = group.attrs.get(zarr_arrays.DASKELM_ATTRIBUTE)
     if description is None:
-        if any(stores.DASKELM_ATTRIBUTE in array.attrs for array in arrays.values()):
+        if any(zarr_arrays.DASKELM_ATTRIBUTE in array.attrs for array in arrays.values()):
             raise UserError(f"{path} was not written to the end. Convert it again.")
         if _is_grid(arrays, inputs_array, target_array):
             return GridTable.of(path, arrays)
@@ -94,7 +94,7 @@ def _open_converted_store(
         pieces=[
             Piece(store, all_rows[start : start + chunk_rows]) for start in all_rows[::chunk_rows]
         ],
-        identity=lambda: str([stores.identity(array) for array in store.arrays.values()]),
+        identity=lambda: str([zarr_arrays.identity(array) for array in store.arrays.values()]),
         defaults=Selection(targets=tuple(names.get("y", ())), weight=weight),
         times_are_seconds="kinds" not in description,
     )
@@ -123,7 +123,7 @@ class _ConvertedStore:
     """
 
     def __init__(self, arrays: dict[str, zarr.Array], description: dict[str, Any]) -> None:
-        self.arrays = {name: stores.checked(arrays[name]) for name in description["arrays"]}
+        self.arrays = {name: zarr_arrays.checked(arrays[name]) for name in description["arrays"]}
         self.column_names = description["columns"]
         self.levels = {
             name: _levels_as_arrow(levels) for name, levels in description["levels"].items()
@@ -142,7 +142,7 @@ class _ConvertedStore:
         return pa.table({name: self._decode(name, floats[name], rows) for name in columns})
 
     def _read_array(self, name: str, rows: range) -> np.ndarray:
-        return stores.read_rows(self.arrays[name], rows.start, rows.stop)
+        return zarr_arrays.read_rows(self.arrays[name], rows.start, rows.stop)
 
     def _decode(self, name: str, values: Floats, rows: range) -> pa.Array:
         """Return a column's floats as the values that they stand for, with null in place of NaN."""

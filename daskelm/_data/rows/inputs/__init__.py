@@ -1,1 +1,1 @@
-"""Turning a user's arrays, frames and xarray variables into aligned blocks of rows."""
+"""Turning a user's arrays, frames, zarr arrays and xarray variables into aligned blocks of rows."""

@@ -80,7 +80,7 @@ class Operand:
         assert self.edges is not None
         blocks, chunks = list(pairwise(block_edges.tolist())), self.chunks
         if self.is_zarr:
-            from daskelm._data.rows.zarr.stores import read_rows
+            from daskelm._data.rows.inputs.zarr_arrays import read_rows
 
             # As a rule each block's task reads its rows itself, which keeps the graph small.
             if self.edges[1] <= np.diff(block_edges).max():
@@ -103,9 +103,9 @@ class Operand:
         Dask's own names will not do, since it knows a file by its path alone.
         """
         if self.is_zarr:
-            from daskelm._data.rows.zarr import stores
+            from daskelm._data.rows.inputs import zarr_arrays
 
-            return stores.identity(self.data)
+            return zarr_arrays.identity(self.data)
         return "" if self.is_dask else digest(self.data)
 
     def counted(self, graph: dict) -> "Operand":
@@ -173,9 +173,9 @@ def _as_container(value: Any, name: str) -> Any:
             value = value.chunk("auto")  # Otherwise ``data`` would read the whole file.
         value = value.data
     if is_a(value, "zarr", "Array"):
-        from daskelm._data.rows.zarr import stores
+        from daskelm._data.rows.inputs import zarr_arrays
 
-        value = stores.checked(value)
+        value = zarr_arrays.checked(value)
     elif is_a(value, "dask.array", "Array"):
         if np.isnan(value.shape[1:]).any():
             raise UserError(f"{name} has an unknown number of columns: call compute_chunk_sizes.")

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from daskelm._data.rows.zarr.stores import DASKELM_ATTRIBUTE
+from daskelm._data.rows.inputs.zarr_arrays import DASKELM_ATTRIBUTE
 from daskelm._data.storage.locations import Location, file_key, locate, names_in, naming_errors
 from daskelm._data.storage.staging import DRAFT_PREFIX, INCOMPLETE_MARKER
 from daskelm._errors import UserError

@@ -27,8 +27,8 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import FsspecStore
 
 from daskelm._data.rows.inputs.grid import Region, region_shape
+from daskelm._data.rows.inputs.zarr_arrays import DASKELM_ATTRIBUTE
 from daskelm._data.rows.rows import Rows
-from daskelm._data.rows.zarr.stores import DASKELM_ATTRIBUTE
 from daskelm._data.storage.locations import Location
 from daskelm._data.storage.staging import staged_folder
 from daskelm._errors import UserError

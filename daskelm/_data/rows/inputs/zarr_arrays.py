@@ -27,7 +27,7 @@ import zarr
 from zarr.storage import FsspecStore, LocalStore, StorePath
 
 from daskelm._data.rows.hashing import digest
-from daskelm._data.rows.zarr.chunks import (
+from daskelm._data.rows.inputs.zarr_chunks import (
     FileIndex,
     count_boxes,
     file_shape,

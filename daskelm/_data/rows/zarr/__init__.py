@@ -1,1 +1,0 @@
-"""Reading rows from zarr arrays, with checks for lost, damaged and changed chunks."""
