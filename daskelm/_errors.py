@@ -1,4 +1,4 @@
-"""The exceptions and warnings for mistakes that a user can mend, such as bad input.
+"""The exceptions and warnings for mistakes that a user can mend, and checks of options.
 
 The command line shows a `UserError` as one line of advice, and any other exception as a bug.
 """
@@ -6,7 +6,9 @@ The command line shows a `UserError` as one line of advice, and any other except
 import re
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
-from typing import NamedTuple
+from math import isfinite
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 # A parameter in backticks, with or without a value: `alpha` or `solver='apg'`.
 _PARAMETER = re.compile(r"`(?P<name>\w+)(?:=(?P<value>[^`]*))?`")
@@ -103,3 +105,22 @@ def first_few(texts: Sequence[str], limit: int = MAX_LISTED) -> str:
 def printable(text: object) -> str:
     """Return the text with its control characters escaped, so that a terminal cannot obey them."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def is_real(value: Any) -> bool:
+    """Return whether the value is a finite real number. Booleans do not count."""
+    return isinstance(value, Real) and not isinstance(value, bool) and isfinite(value)
+
+
+def check_whole(name: str, value: Any) -> None:
+    """Raise unless the value is a positive integer."""
+    if not (is_real(value) and isinstance(value, Integral) and int(value) >= 1):
+        raise OptionError(f"`{name}` must be a whole number from 1 up, not {value!r}.")
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    """Raise unless the value is one of the choices."""
+    if not (isinstance(value, str) and value in choices):
+        raise OptionError(
+            f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}."
+        )

@@ -18,8 +18,7 @@ import numpy as np
 
 from daskelm._data.columns.columns import Columns, find_columns
 from daskelm._data.columns.targets import Labelling
-from daskelm._errors import OptionError
-from daskelm._math.checks import is_real
+from daskelm._errors import OptionError, is_real
 from daskelm._model.model import Model
 from daskelm._terms.dense.options import LayerOptions, ReadoutOptions
 from daskelm._terms.series.time_axis import MAX_PERIOD, parsed_horizon

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 from scipy.special import exprel
 
-from daskelm._errors import OptionError
+from daskelm._errors import OptionError, is_real
 from daskelm._math.arrays import TINY, Bools, Floats
-from daskelm._math.checks import is_real
 from daskelm._math.losses.base import Loss
 
 

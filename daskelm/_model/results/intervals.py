@@ -23,9 +23,8 @@ import numpy as np
 import pandas as pd
 
 from daskelm._data.table import n_validation_rows
-from daskelm._errors import OptionError, UserError
+from daskelm._errors import OptionError, UserError, is_real
 from daskelm._math.arrays import Bools, Floats, Ints
-from daskelm._math.checks import is_real
 from daskelm._model.results.error_scale import (
     MIN_SPREAD_ROWS,
     ErrorScale,

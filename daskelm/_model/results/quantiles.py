@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from daskelm._errors import OptionError
+from daskelm._errors import OptionError, is_real
 from daskelm._math.arrays import Floats
-from daskelm._math.checks import is_real
 from daskelm._model.results.intervals import COUNT_ROUNDING, Band, Residuals
 from daskelm._model.results.metric_sums import Ratios
 

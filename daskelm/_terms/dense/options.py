@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from daskelm._errors import OptionError
+from daskelm._errors import OptionError, check_choice, check_whole, is_real
 from daskelm._math.arrays import Floats
-from daskelm._math.checks import check_choice, check_numbers, check_whole, is_real
 from daskelm._math.kernels.neurons import ACTIVATIONS
 from daskelm._math.losses import LOSSES, make_loss
 from daskelm._math.losses.base import Loss
@@ -139,14 +138,14 @@ class ReadoutOptions:
         """The candidates for ``alpha``, or ``None`` if they are to come from the data."""
         if isinstance(self.alpha, str) and self.alpha == "auto":
             return None
-        return check_numbers(
+        return _checked_numbers(
             "alpha", self.alpha, np.inf, "'auto', or one or more numbers from 0 up"
         )
 
     @property
     def l1_ratios(self) -> Floats:
         """The candidates for ``l1_ratio``."""
-        return check_numbers("l1_ratio", self.l1_ratio, 1, "one or more numbers from 0 to 1")
+        return _checked_numbers("l1_ratio", self.l1_ratio, 1, "one or more numbers from 0 to 1")
 
     @property
     def has_fixed_penalty(self) -> bool:
@@ -166,3 +165,14 @@ class ReadoutOptions:
         if self.has_fixed_penalty and self.neuron_step is None:
             return None
         return "kfold" if self.iterative or self.l1_ratios.any() else "loo"
+
+
+def _checked_numbers(name: str, value: Any, maximum: float, expected: str) -> Floats:
+    """Return one number or several as a 1-D array, and raise unless all lie in [0, maximum].
+
+    ``expected`` describes the valid values for the message, as in "a number from 0 to 1".
+    """
+    numbers = list(value) if np.iterable(value) else [value]
+    if not numbers or not all(is_real(number) and 0 <= number <= maximum for number in numbers):
+        raise OptionError(f"`{name}` must be {expected}, not {value!r}.")
+    return np.array(numbers, float)
