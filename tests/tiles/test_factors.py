@@ -20,7 +20,7 @@ from daskelm._data.rows.spool import Spool
 from daskelm._io.format.checkpoint import Checkpoint
 from daskelm._io.onnx import to_onnx
 from daskelm._math.losses.regression import SquaredError
-from daskelm._terms.factors import kernels, stage, sweeps, tune
+from daskelm._terms.factors import candidates, kernels, stage, sweeps, tune
 from daskelm._terms.factors.rows import FactorRows
 from daskelm._terms.factors.term import Factors
 from daskelm._terms.tiles import budget
@@ -260,7 +260,7 @@ def test_blocks_workers_ranges_and_a_restart_change_nothing(
 
 @pytest.mark.parametrize("kind", ["text", "integer"])
 def test_levels_beyond_the_tiles_have_their_own_effects(kind, monkeypatch):
-    for module in budget, stage, sweeps, tile_stage:
+    for module in budget, candidates, stage, sweeps, tile_stage:
         monkeypatch.setattr(module, "MAX_TILE_CODES", 128)
     monkeypatch.setattr(identifiers, "MAX_RANKED_INTEGERS", 100)
     monkeypatch.setattr("daskelm._fit.plan.ADAPTIVE_ROWS", 3000)  # so that a pass counts them

@@ -19,23 +19,29 @@ training rows that the client holds.
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from itertools import chain, combinations, compress
+from dataclasses import replace
+from itertools import chain, compress
 from math import ceil
 
 import numpy as np
-from scipy.special import entr
 
-from daskelm._data.codes.axes import MAX_CODED_COLUMNS, MAX_TILE_CODES, Axis, column_of, encode
+from daskelm._data.codes.axes import MAX_TILE_CODES, Axis
 from daskelm._data.codes.coded import Coded, coded_row_bytes
-from daskelm._data.codes.identifiers import is_whole
 from daskelm._data.records import record
-from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import affordable_share, on_threads
-from daskelm._data.table import VALIDATION_ROWS
-from daskelm._math.arrays import FLOAT_BYTES, Ints
+from daskelm._math.arrays import FLOAT_BYTES
 from daskelm._terms.base import weighted_derivatives
 from daskelm._terms.cost import USUAL_WEIGHTS, Cost, streaming_bytes
+from daskelm._terms.factors.candidates import (
+    MIN_IDENTIFIERS,
+    MIN_LEVELS,
+    CandidateAxis,
+    Pair,
+    candidate_axes,
+    candidate_pairs,
+    likeliest_pair,
+    needs_more_rows,
+)
 from daskelm._terms.factors.kernels import n_sums
 from daskelm._terms.factors.rows import (
     MIN_PARTITIONED_LEVELS,
@@ -47,23 +53,9 @@ from daskelm._terms.factors.term import FURTHER_SWEEPS, USUAL_SWEEPS, FactorPost
 from daskelm._terms.factors.tune import FIRST_RANK, FactorTuner
 from daskelm._terms.stage import Addition, Stage, StageData, TableFacts
 
-# A time, or a number with fractions, gets at most this many bins. A vector for each of them is
-# enough to follow a smooth curve.
-_MAX_BINS = 64
-_MIN_LEVELS = 10  # With fewer, a tile for each level is as cheap as a vector.
-# With more sampled rows for each combination of two levels, tiles can learn each combination.
-_MAX_ROWS_PER_COMBINATION = 20
-_MIN_ROWS_PER_LEVEL = 4  # Fewer, among all rows, cannot tell a vector from an effect.
-_CONCLUSIVE_ROWS_PER_LEVEL = 20  # With this many, the sample shows what all rows would.
-# If one axis of a pair has this many sampled rows per level, its vectors show in the sample however
-# few rows per level the other axis has.
-_AMPLE_ROWS_PER_LEVEL = 500
-_MIN_IDENTIFIERS = 200  # Whole numbers with fewer values are seldom identifiers.
-# A pair is *tested* for an interaction by a quick fit on the sample.
-_MAX_TESTED_PAIRS = 6
-_MAX_TESTED_SCORES = 2_000_000  # A test's time goes by the rows times the outputs.
-# A pair is *undecided* if it fails the test, but the sample is too small to rule it out. This many
-# such pairs are tested again on all rows, at six light passes each.
+# A pair is tested for an interaction by a quick fit on the sample. It is *undecided* if it fails,
+# but the sample is too small to rule it out. This many such pairs are tested again on all rows, at
+# six light passes each.
 _MAX_UNDECIDED_PAIRS = 3
 _MAX_RANK = 48  # A row's work grows with the square of the rank.
 _LEVELS_PER_DIMENSION = 4  # A pair's smaller axis needs this many levels for each unit of rank.
@@ -72,55 +64,6 @@ _WEIGHTS_PER_ROW = 1.25  # More than about one weight for each row cannot be lea
 # so far, one for its latest state, and two for the state that it is making.
 _SOLVER_BYTES_PER_WEIGHT = 5 * FLOAT_BYTES
 _TASK_BYTES_PER_WEIGHT = 2 * FLOAT_BYTES
-
-
-@dataclass(frozen=True, eq=False)
-class _CandidateAxis:
-    """An axis that may get vectors, with what the sample shows of its levels.
-
-    Attributes
-    ----------
-    axis
-        One of `StageData.axes`, or a coarser one if the column holds times or fractions.
-    is_discrete
-        Whether it codes a category or whole numbers.
-    n_levels
-        The `_effective_n_levels` in the sample.
-    rows_per_level
-        The number of sampled rows, divided by ``n_levels``.
-    """
-
-    axis: Axis
-    is_discrete: bool
-    n_levels: float
-    rows_per_level: float
-
-    @classmethod
-    def of(cls, axis: Axis, codes: Ints, has_integers: bool) -> "_CandidateAxis":
-        """Describe an axis by the sample's ``codes`` on it."""
-        if axis.edges is None:
-            codes = codes[codes > 0]  # The code that rare and unknown levels share is no level.
-        elif not has_integers and axis.n_codes > _MAX_BINS:
-            step = ceil(axis.n_codes / _MAX_BINS)
-            edges = np.ascontiguousarray(axis.edges[step - 1 :: step])
-            axis = Axis(axis.column, axis.part, len(edges) + 1, axis.missing_code // step, edges)
-            codes = codes // step
-        n_levels = _effective_n_levels(np.bincount(codes))
-        is_discrete = has_integers or axis.edges is None
-        return cls(axis, is_discrete, n_levels, rows_per_level=len(codes) / n_levels)
-
-    @property
-    def is_large(self) -> bool:
-        """Whether it has more levels than tiles can tell apart."""
-        return self.axis.edges is None and self.axis.n_codes > MAX_TILE_CODES
-
-    @property
-    def is_nominal(self) -> bool:
-        """Whether its levels are probably names of things, without an order."""
-        return self.axis.edges is None or self.n_levels > _MIN_IDENTIFIERS
-
-
-_Pair = tuple[_CandidateAxis, _CandidateAxis]
 
 
 class FactorStage(Stage):
@@ -144,9 +87,9 @@ class FactorStage(Stage):
         """
         if table.examples is None:
             return Cost()
-        pair = _likeliest_pair(table, table.examples) if table.is_automatic else {}
+        pair = likeliest_pair(table, table.examples) if table.is_automatic else {}
         n_levels = dict(pair)
-        min_levels = _MIN_IDENTIFIERS if table.has_log_link else MAX_TILE_CODES
+        min_levels = MIN_IDENTIFIERS if table.has_log_link else MAX_TILE_CODES
         for column, category in table.columns.categories.items():
             if len(category.levels) >= min_levels or column in pair:
                 n_levels[column] = len(category.levels)
@@ -163,23 +106,23 @@ class FactorStage(Stage):
         Without such pairs, only effects are fitted. The table ``is_automatic`` unless the user gave
         a number of tilings.
         """
-        table, candidates = data.table, list(_candidate_axes(data))
-        pairs = _candidate_pairs(candidates, data) if table.is_automatic else []
+        table, candidates = data.table, list(candidate_axes(data))
+        pairs = candidate_pairs(candidates, data) if table.is_automatic else []
         # Under a log link, identifiers make the loss's second derivatives differ by orders of
         # magnitude between rows, and no one penalty suits all tiles. So the levels' effects are
         # fitted before the tiles.
         categories = [candidate for candidate in candidates if candidate.axis.edges is None]
-        has_identifiers = any(category.n_levels > _MIN_IDENTIFIERS for category in categories)
+        has_identifiers = any(category.n_levels > MIN_IDENTIFIERS for category in categories)
         effects_precede_tiles = has_identifiers and table.has_log_link and table.is_automatic
         with_effects = [
             category
             for category in categories
-            if category.is_large or (effects_precede_tiles and category.n_levels >= _MIN_LEVELS)
+            if category.is_large or (effects_precede_tiles and category.n_levels >= MIN_LEVELS)
         ]
         linked = _interacting_in_sample(pairs, data) if pairs else []
         undecided = []
         if data.training.sample_share < 1:
-            undecided = [pair for pair in pairs if pair not in linked and _needs_more_rows(pair)]
+            undecided = [pair for pair in pairs if pair not in linked and needs_more_rows(pair)]
             undecided = undecided[:_MAX_UNDECIDED_PAIRS]
         # Tiles that were fitted before the vectors have learned the pairs' training rows by heart,
         # and would leave the vectors too little to learn. So the vectors come first, and then new
@@ -206,7 +149,7 @@ class FactorStage(Stage):
 
 
 def _search(
-    tuner: FactorTuner, used: list[_CandidateAxis], linked: list[_Pair], table: TableFacts
+    tuner: FactorTuner, used: list[CandidateAxis], linked: list[Pair], table: TableFacts
 ) -> Factors | None:
     """Return the best factors, or ``None`` if they do not lower the validation loss.
 
@@ -228,66 +171,13 @@ def _tuner(data: StageData, axes: Sequence[Axis], problem: FactorProblem) -> Ite
         yield FactorTuner(problem, rows, Coded.of(data.validation, axes), data.training.seed)
 
 
-def _in_solving_order(*groups: Iterable[_CandidateAxis]) -> list[_CandidateAxis]:
+def _in_solving_order(*groups: Iterable[CandidateAxis]) -> list[CandidateAxis]:
     """Return the groups' members once each, with those of most levels last.
 
     The axis that is solved last fits the others best, and that matters most for axes of many
     levels.
     """
     return sorted(dict.fromkeys(chain(*groups)), key=lambda member: member.axis.max_code)
-
-
-def _candidate_axes(data: StageData) -> Iterator[_CandidateAxis]:
-    """Yield the axes that may get vectors: one for a column's values, and a time's parts."""
-    level_columns = {axis.column for axis in data.axes if axis.edges is None}
-    for axis in data.axes:
-        has_better_axis = axis.edges is not None and axis.column in level_columns
-        # A ``direction`` is a monotone constraint, to which vectors cannot be held.
-        if not (has_better_axis or axis.direction):
-            (codes,) = encode([axis.limited_to(MAX_TILE_CODES)], data.sample_X)
-            has_integers = is_whole(axis.column, data.table.columns, data.validation)
-            yield _CandidateAxis.of(axis, codes, has_integers)
-
-
-def _candidate_pairs(candidates: list[_CandidateAxis], data: StageData) -> list[_Pair]:
-    """Return the pairs of axes that are worth a test, the most promising first."""
-    n_sampled = data.sample_X.shape[0]
-    min_rows = _MIN_ROWS_PER_LEVEL * data.training.sample_share
-    axes = [axis for axis in candidates if axis.rows_per_level >= min_rows]
-    pairs = [
-        (a, b)
-        for a, b in combinations(axes, 2)
-        if a.axis.column != b.axis.column
-        and (a.is_discrete or b.is_discrete)
-        and _is_beyond_tiles(a.n_levels, b.n_levels, n_sampled)
-    ]
-
-    def promise(pair: _Pair) -> tuple[int, float]:
-        a, b = pair
-        signs_of_identifiers = [a.is_nominal, a.is_discrete, b.is_nominal, b.is_discrete]
-        return signs_of_identifiers.count(True), a.n_levels * b.n_levels
-
-    n_affordable = _MAX_TESTED_SCORES // (n_sampled * data.table.n_outputs)
-    return sorted(pairs, key=promise, reverse=True)[: np.clip(n_affordable, 1, _MAX_TESTED_PAIRS)]
-
-
-def _effective_n_levels(counts: Ints) -> float:
-    """Return the number of equally common levels that has the same entropy as these counts."""
-    return float(np.exp(entr(counts / counts.sum()).sum())) if counts.any() else 1.0
-
-
-def _is_beyond_tiles(n_first: float, n_second: float, n_sampled: float) -> bool:
-    """Return whether two axes with so many levels have more combinations than tiles can learn."""
-    has_few_rows = n_sampled < _MAX_ROWS_PER_COMBINATION * n_first * n_second
-    return min(n_first, n_second) >= _MIN_LEVELS and has_few_rows
-
-
-def _needs_more_rows(pair: _Pair) -> bool:
-    """Return whether the sample has too few rows per level to rule out that a pair interacts."""
-    a, b = pair
-    fewer, more = sorted([a.rows_per_level, b.rows_per_level])
-    is_thin = fewer < _CONCLUSIVE_ROWS_PER_LEVEL and more < _AMPLE_ROWS_PER_LEVEL
-    return a.is_nominal and b.is_nominal and is_thin
 
 
 def _problem(data: StageData) -> FactorProblem | None:
@@ -303,14 +193,14 @@ def _problem(data: StageData) -> FactorProblem | None:
     return FactorProblem(loss, unit, curvature * mean_weight)
 
 
-def _interacting_in_sample(pairs: list[_Pair], data: StageData) -> list[_Pair]:
+def _interacting_in_sample(pairs: list[Pair], data: StageData) -> list[Pair]:
     """Return the pairs whose vectors, fitted to the sample, explain validation errors."""
     problem = _problem(data)
     if problem is None:
         return []
     on_sample = replace(data, training=data.training.with_rows(data.training.sample))
 
-    def interacts(pair: _Pair) -> bool:
+    def interacts(pair: Pair) -> bool:
         axes = [member.axis.limited_to(MAX_TILE_CODES) for member in pair]
         with _tuner(on_sample, axes, problem) as tuner:
             return tuner.shows_interaction()
@@ -327,7 +217,7 @@ def _max_rank(n_vectors: int, n_rows: int) -> int:
     return max(int(n_weights / max(n_vectors, 1)) - 1, 0)
 
 
-def _useful_rank(pairs: Sequence[_Pair]) -> int:
+def _useful_rank(pairs: Sequence[Pair]) -> int:
     """Return the rank beyond which vectors would only imitate a table of all combinations."""
     n_levels = max((min(a.axis.n_codes, b.axis.n_codes) for a, b in pairs), default=0)
     return max(n_levels // _LEVELS_PER_DIMENSION, FIRST_RANK)
@@ -363,32 +253,6 @@ def _cost(table: TableFacts, sizes: list[int], has_vectors: bool) -> Cost:
         coded_passes=coded_passes,
         temporary_bytes=2 * table.n_rows * coded_row_bytes(len(sizes), n_outputs),
     )
-
-
-def _likeliest_pair(table: TableFacts, examples: Block) -> dict[int, int]:
-    """Return the two columns of most levels, each with its estimated number of levels.
-
-    The result is empty unless there are two such columns and they may get vectors.
-    """
-    columns, rows = table.columns, examples[:VALIDATION_ROWS]
-    counts = {}
-    for column in {*columns.categories, *range(min(columns.count, MAX_CODED_COLUMNS))}:
-        if is_whole(column, columns, rows):
-            _, level_counts = np.unique(column_of(rows.X, column), return_counts=True)
-            if level_counts.max() > 1:
-                counts[column] = level_counts
-    n_levels = {column: _effective_n_levels(counts[column]) for column in counts}
-    pair = sorted(counts, key=n_levels.__getitem__)[-2:]
-    n_sampled = table.shares.training * table.n_rows
-    if len(pair) < 2 or not _is_beyond_tiles(n_levels[pair[0]], n_levels[pair[1]], n_sampled):
-        return {}
-    return {column: _estimated_n_levels(counts[column]) for column in pair}
-
-
-def _estimated_n_levels(counts: np.ndarray) -> int:
-    """Return Chao's estimate of the distinct values in all rows, from their counts in a sample."""
-    once, twice = np.sum(counts == 1), np.sum(counts == 2)
-    return int(len(counts) + once * (once - 1) / (2 * twice + 2))
 
 
 STAGE = FactorStage()
