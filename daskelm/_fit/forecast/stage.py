@@ -51,7 +51,7 @@ _MAX_SERIES_WITH_TWO_BANKS = 50_000  # times the outputs; a second bank would do
 _PRIOR_ROWS = 50
 # Even by chance, what the inputs explain differs by this factor between stretches of time.
 _USUAL_VARIATION = 1.5
-_STATIC_SHARES = np.linspace(0, 1, 5)
+_STATIC_SHARES = 0, 0.5, 1  # of the weight, which the static terms alone may take from the states
 _MAX_EFFECT = 100  # times a series' mean change; a nearly constant series would outweigh the rest
 
 

@@ -383,7 +383,7 @@ def _open_file(file: File) -> Iterator[_ParquetReader]:
         yield _ParquetReader(file, stream)
 
 
-@lru_cache(maxsize=128)  # One task may read many small files, and each footer costs requests.
+@lru_cache  # One task may read many small files, and each footer costs requests.
 def _read_remote_metadata(file: File) -> pq.FileMetaData:
     """Download exactly the footer's bytes, where Arrow would download 64 KiB for every task."""
     with file.open() as reader:
