@@ -150,9 +150,8 @@ def fit_terms(table: TrainingTable, plan: Plan) -> FittedTerms:
     """Build the hidden layer, and fit the dense term alone or with the plan's sparse terms."""
     options, scales = plan.dense.options, TargetScales()
     loss, targets = options.objective, None
-    # The scan for a frozen layer has no moments of the inputs. Its targets are left as they are, so
-    # that models of other rows can be merged with this one.
-    if moments := table.scan and table.scan.moments and table.scan.targets:
+    # With a frozen layer the targets stay as they are, so that models of other rows can be merged.
+    if not plan.roles.frozen and (moments := table.scan and table.scan.targets):
         scales = TargetScales.of(moments.mean if loss.has_log_link else moments.deviation, options)
     if plan.stages or plan.settings.has_offset or isinstance(loss, Huber):
         # Least squares on these working targets gives about the fit that the real loss would.

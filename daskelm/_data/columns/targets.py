@@ -284,7 +284,7 @@ def describe_row_of_totals(moments: Moments, samples: Sequence[Floats] | Floats)
     """
     totals = moments.mean * moments.count
     farthest = np.where(totals < 0, moments.low, moments.high)
-    for output in np.flatnonzero(np.isclose(2 * farthest, totals, atol=0) & (totals != 0)):
+    for output in np.flatnonzero(np.isclose(2 * farthest, totals, atol=0) & (totals != 0)).tolist():
         target = farthest[output]
         shares = np.unique(samples[output]) / target
         others = shares[~np.isclose(shares, 1)]

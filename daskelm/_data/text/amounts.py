@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from daskelm._data.text.cells import MINUS_SIGNS, matches
+from daskelm._data.text.cells import matches, with_plain_minus
 from daskelm._math.arrays import Bools
 
 # Spaces and apostrophes of any kind can group digits under either decimal mark.
@@ -56,6 +56,7 @@ class Amounts:
     @classmethod
     def of(cls, texts: pa.Array) -> "Amounts":
         """Split each text into its sign, numeral, exponent and unit."""
+        texts = with_plain_minus(texts)
         # In accounts, a dash stands for no cents, as in "5.-", or for zero, as in "$ -".
         texts = pc.replace_substring_regex(texts, r"(\d)[.,]-+(\D*)$", r"\1\2")
         texts = pc.replace_substring_regex(texts, r"^(\p{Sc})\s*-$|^-\s*(\p{Sc})$", r"\1\2 0")
@@ -129,7 +130,7 @@ def _sign_and_unit(template: str) -> tuple[str | None, str | None]:
 
     Both are ``None`` if the text is not an amount.
     """
-    before, numeral, after = re.sub(f"[{MINUS_SIGNS}]", "-", template).partition("0")
+    before, numeral, after = template.partition("0")
     sign = _SIGNS.get((re.sub(r"[^()+-]", "", before), re.sub(r"[^()+-]", "", after)))
     prefix, suffix = (re.sub(r"[()+\s-]", "", text) for text in (before, after))
     word = prefix.rstrip(".")

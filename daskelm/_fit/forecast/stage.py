@@ -229,7 +229,7 @@ def _gains(model: Model, panel: Panel, runs: Runs, mixture: Mixture) -> bool:
 
 def _loss(model: Model, panel: Panel, runs: Runs, mixture: Mixture | None) -> float:
     rows = panel.rows[runs.rows]
-    return rows.weights @ model.loss(with_offsets(runs.scores(mixture), rows), rows.y)[0]
+    return float(rows.weights @ model.loss(with_offsets(runs.scores(mixture), rows), rows.y)[0])
 
 
 def _series_term(

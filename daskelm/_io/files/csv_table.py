@@ -317,9 +317,9 @@ class _CellStandardiser:
             if example := self._point_examples.get(name):
                 raise ambiguous_mark_error(name, example)
         # Beside decimal commas, a point as in "2.1" may be that of a version or a code.
-        if self._has_decimal_commas or not self._with_decimals:
-            for name in sorted(self._ambiguous_examples.keys() - self._with_decimals):
-                raise ambiguous_mark_error(name, self._ambiguous_examples[name])
+        in_doubt = self._ambiguous_examples.keys() - self._with_decimals
+        if in_doubt and (self._has_decimal_commas or not self._with_decimals):
+            raise ambiguous_mark_error(min(in_doubt), self._ambiguous_examples[min(in_doubt)])
 
     def _record_points(self, texts: pa.Array, name: str, delimiter: str) -> None:
         """Record what the points in these cells show, when no decimal mark has been given.
@@ -329,7 +329,9 @@ class _CellStandardiser:
         """
         if delimiter != "," and not self._has_decimal_commas:
             with_comma = texts.filter(pc.match_substring(texts, ","))
-            self._has_decimal_commas = matches(with_comma, r"^[+-]?[\d.]+,(\d\d?|\d{4,})$").any()
+            self._has_decimal_commas = bool(
+                matches(with_comma, r"^[+-]?[\d.]+,(\d\d?|\d{4,})$").any()
+            )
         with_point = texts.filter(pc.match_substring(texts, "."))
         if not len(with_point):
             if name not in self._with_whole_thousands and matches(texts, r"^[1-9]\d{3,}$").any():
