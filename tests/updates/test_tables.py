@@ -299,3 +299,16 @@ def test_an_update_refuses_parameters_that_it_would_ignore(change):
     model = regressor().fit(X[OLD], y[OLD]).set_params(**change)
     with pytest.raises(ValueError, match=f"cannot change {min(change)}"):
         model.partial_fit(X[NEW], y[NEW])
+
+
+def test_levels_without_an_effect_are_not_learned_from_noise():
+    def table(n_rows, seed):
+        X, y = shops_with_one_more(n_rows, 0, seed, lambda x: 0)
+        codes = np.random.default_rng(seed).integers(150, size=(3, n_rows)).astype(str)
+        return X.assign(
+            **{name: "c" + row for name, row in zip("abc", codes.astype(object), strict=True)}
+        ), y
+
+    model = regressor().fit(*table(3000, 0))
+    n_tilings = model.n_tilings_
+    assert model.partial_fit(*table(2000, 1)).n_tilings_ == n_tilings

@@ -7,9 +7,10 @@ ridge penalty for each tiling, and each weight's ``precision`` as a multiple of 
 a byte. A *curvature* is the second derivative of a row's loss.
 
 Axes gain codes at their upper ends, and grids gain the tiles for those, with weights of zero.
-Every old tile keeps its weight. A category also gets a *level tiling*, with one tile for each
-level. The other tilings may have left that column to the model's hidden layer, which an update does
-not change, and which has no input for a new level.
+Every old tile keeps its weight. A column also gets a *level tiling*, with one tile for each level,
+if it has new levels, or if its old levels differ in the new rows' errors. The other tilings may
+have left that column to the model's hidden layer, which an update does not change, and which has no
+input for a new level.
 
 A tiling has a *cut* for each of its axes, which is (axis, scale, offset, stride). The cut adds
 ``((code * scale + offset) >> SHIFT) * stride`` to the number of a row's tile. A tiling's *shape* is
@@ -24,10 +25,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from daskelm._data.codes.axes import MAX_TILE_CODES, Axis, Identifiers, encode
-from daskelm._data.codes.precision import packed, unpacked
+from daskelm._data.codes.precision import MAX_PACKED, packed, unpacked
 from daskelm._data.scan.tally import MAX_LEVELS
 from daskelm._math.arrays import Bools, Floats, Ints, sums_by_group
 from daskelm._terms.base import NewValues, weighted_derivatives
+from daskelm._terms.stage import SURE_GAIN_AMONG_MANY
 from daskelm._terms.tiles.kernels import SCALE, SHIFT, STRIDE
 from daskelm._terms.tiles.tilings import NO_HASH, Tilings
 
@@ -50,20 +52,14 @@ def grown(tiles: "Tiles", new: NewValues, skipped_columns: Collection[int] = ())
     assert tiles.posterior
     sample, n_fitted = new.sample, tiles.posterior.n_fitted_axes
     gradients, curvatures = weighted_derivatives(new.loss, sample.base, sample.y, sample.weights)
+    # Without tilings from the fit, the hidden layer itself goes on learning the old levels.
+    freed = _old_levels_to_free(new, gradients, curvatures) if n_fitted else {}
+    penalty = _total_curvature(tiles) / new.n_old_rows if n_fitted else curvatures.mean(axis=0)
     skipped = {*skipped_columns, *new.series, *(axis.column for axis in tiles.axes[n_fitted:])}
     for axis in _level_axes(new):
-        if axis.column in skipped or axis.n_codes > MAX_TILE_CODES:
-            continue
-        old_rows = np.full(axis.n_codes, np.inf)
-        # Without tilings from the fit, the hidden layer itself goes on learning the old levels.
-        if n_fitted and not isinstance(axis, Identifiers):
-            old_rows[1:] = new.n_old_rows * new.old_columns.categories[axis.column].level_shares
-            penalty = _total_curvature(tiles) / new.n_old_rows
-        elif new.growth.grown(axis, MAX_TILE_CODES).n_codes > axis.n_codes:
-            penalty = curvatures.mean(axis=0)
-        else:
-            continue
-        tiles = _with_level_tiling(tiles, axis, penalty + _TINY, old_rows)
+        has_new_levels = new.growth.grown(axis, MAX_TILE_CODES).n_codes > axis.n_codes
+        if axis.column not in skipped and (has_new_levels or axis.column in freed):
+            tiles = _with_level_tiling(tiles, axis, penalty + _TINY)
     assert tiles.posterior
     old_axes, old_tilings, posterior = tiles.axes, tiles.tilings, tiles.posterior
 
@@ -80,8 +76,12 @@ def grown(tiles: "Tiles", new: NewValues, skipped_columns: Collection[int] = ())
     for index in range(n_fitted - len(axes), 0):
         n_old = old_axes[index].n_codes
         new_codes = encode([axes[index]], sample.X)[0].astype(int) - n_old
-        prior_rows = _prior_rows(new_codes, gradients, curvatures)
-        precision[:, tilings.slices[index]][:, n_old:] = packed(prior_rows[:, None])
+        prior_rows, _ = _prior_rows(new_codes, gradients, curvatures)
+        of_levels = precision[:, tilings.slices[index]]
+        of_levels[:, n_old:] = packed(prior_rows[:, None])
+        if (rows := freed.get(axes[index].column)) is not None:
+            of_old = of_levels[:, 1:n_old]  # The code 0 stands for unseen levels.
+            np.copyto(of_old, packed(rows), where=of_old == MAX_PACKED)
 
     crowded = {
         axis.column
@@ -96,6 +96,25 @@ def grown(tiles: "Tiles", new: NewValues, skipped_columns: Collection[int] = ())
     return replace(tiles, axes=axes, tilings=tilings, weights=weights, posterior=posterior)
 
 
+def _old_levels_to_free(new: NewValues, gradients: Floats, curvatures: Floats) -> dict[int, Floats]:
+    """Return the categories whose old levels surely differ in the new rows' errors, by column.
+
+    Each comes with the rows that hold its levels back, of shape (n_outputs, n_levels): their
+    earlier rows, and those that their prior is worth.
+    """
+    # What all rows share is for the other tilings to learn.
+    gradients = gradients - curvatures * gradients.sum(axis=0) / (curvatures.sum(axis=0) + _TINY)
+    freed = {}
+    for column, category in new.old_columns.categories.items():
+        if len(category.levels) < MAX_TILE_CODES:
+            levels = np.nan_to_num(new.sample.X[:, column], nan=-1).astype(int)
+            levels[levels >= len(category.levels)] = -1
+            prior_rows, is_sure = _prior_rows(levels, gradients, curvatures)
+            if is_sure:
+                freed[column] = prior_rows[:, None] + new.n_old_rows * category.level_shares
+    return freed
+
+
 def _total_curvature(tiles: "Tiles") -> Floats:
     """Return for each output the summed curvature of the rows that the tiles have learned."""
     posterior = tiles.posterior
@@ -105,8 +124,8 @@ def _total_curvature(tiles: "Tiles") -> Floats:
     return (ratios - 1).sum(axis=1) * posterior.penalties[:, 0] / posterior.overlap[0]
 
 
-def _with_level_tiling(tiles: "Tiles", axis: Axis, penalty: Floats, old_rows: Floats) -> "Tiles":
-    """Add a tile for each of an axis's old levels, held at zero by its number of ``old_rows``.
+def _with_level_tiling(tiles: "Tiles", axis: Axis, penalty: Floats) -> "Tiles":
+    """Add a tile for each of an axis's old levels, so firmly held at zero that none moves.
 
     ``penalty``, of shape (n_outputs,), is the curvature of an average row. So a precision in this
     tiling counts rows.
@@ -116,15 +135,15 @@ def _with_level_tiling(tiles: "Tiles", axis: Axis, penalty: Floats, old_rows: Fl
     cuts = np.zeros(old.cuts.shape[1:])
     cuts[0] = len(tiles.axes), 2**SHIFT, 0, 1
     tilings = Tilings.of([*old.cuts, cuts], [*old.masks, NO_HASH], [*old.sizes, axis.n_codes])
-    precision = packed(np.tile(1 + old_rows, (len(penalty), 1)))
+    padding = (0, 0), (0, axis.n_codes)
     posterior = replace(
         posterior,
         penalties=np.column_stack([posterior.penalties, penalty]),
         overlap=np.r_[posterior.overlap, 1.0],
-        precision=np.hstack([posterior.precision, precision]),
+        precision=np.pad(posterior.precision, padding, constant_values=MAX_PACKED),
         max_tiles=posterior.max_tiles + axis.n_codes,
     )
-    weights = np.pad(tiles.weights, ((0, 0), (0, axis.n_codes)))
+    weights = np.pad(tiles.weights, padding)
     return replace(
         tiles, axes=(*tiles.axes, axis), tilings=tilings, weights=weights, posterior=posterior
     )
@@ -184,19 +203,21 @@ def _level_axes(new: NewValues) -> list[Axis]:
     return list(axes.values())
 
 
-def _prior_rows(codes: Ints, gradients: Floats, curvatures: Floats) -> Floats:
-    """Return for each output how many rows the prior of a new level is worth.
+def _prior_rows(codes: Ints, gradients: Floats, curvatures: Floats) -> tuple[Floats, bool]:
+    """Return for each output how many rows a level's prior is worth, and if levels surely differ.
 
-    That is the variance of the rows' noise over the variance between the new levels, by the method
-    of moments. ``codes``, of shape (n_rows,), count the new levels from zero, and are negative for
-    old ones. The derivatives have shape (n_rows, n_outputs).
+    That worth is the variance of the rows' noise over the variance between the levels, by the
+    method of moments. ``codes``, of shape (n_rows,), count the levels in question from zero, and
+    are negative for others. The derivatives have shape (n_rows, n_outputs).
     """
-    is_new = codes >= 0
+    is_used = codes >= 0
     noise = (gradients**2).sum(axis=0) / (curvatures.sum(axis=0) + _TINY)
-    level_gradients = sums_by_group(codes[is_new], 1, gradients[is_new])
-    level_curvatures = sums_by_group(codes[is_new], 1, curvatures[is_new])
+    level_gradients = sums_by_group(codes[is_used], 1, gradients[is_used])
+    level_curvatures = sums_by_group(codes[is_used], 1, curvatures[is_used])
     explained = level_gradients**2 / (level_curvatures + _TINY)
     excess = np.where(level_curvatures > 0, explained - noise, 0).sum(axis=0)
     n_rows = level_curvatures.sum(axis=0) / (curvatures.mean(axis=0) + _TINY)
     ratio = np.divide(noise * n_rows, excess, out=np.full(len(noise), np.inf), where=excess > 0)
-    return ratio.clip(1, _MAX_PRIOR_ROWS)
+    # Without an effect, each level's excess would be about the noise times a chi-square less one.
+    deviation = np.sqrt(2 * np.sum((level_curvatures > 0) * noise**2))
+    return ratio.clip(1, _MAX_PRIOR_ROWS), bool(excess.sum() > SURE_GAIN_AMONG_MANY * deviation)
