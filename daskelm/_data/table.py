@@ -27,7 +27,7 @@ from daskelm._data.rows.rows import Rows
 from daskelm._data.scan.kinds import MAX_INDICATORS
 from daskelm._data.scan.sample import Sample
 from daskelm._data.scan.scan import Scan, ScanRequest, scan
-from daskelm._data.split.duplicates import Repeats
+from daskelm._data.split.duplicates import MAX_SHARE_OF_ONE_ROW, Repeats
 from daskelm._data.split.roles import Roles, ShapingRows
 from daskelm._data.split.splitters import N_FOLDS, EvalSetSplit, read_groups_and_time
 from daskelm._data.text.cells import Cells
@@ -287,7 +287,10 @@ class TrainingTable:
         for words in self.columns.words:
             cells = Cells.of(self.examples.X.iloc[:, words.column])
             is_long = np.asarray(pc.binary_length(cells.spellings)) >= MIN_PROSE_BYTES
-            shares.append((is_long[cells.rows].sum() - is_long.sum()) / len(cells.rows))
+            counts = np.bincount(cells.rows, minlength=len(is_long))[is_long]
+            # A very common text, such as a placeholder, will recur in new rows too.
+            counts = counts[counts < MAX_SHARE_OF_ONE_ROW * len(cells.rows)]
+            shares.append(np.sum(counts - 1) / len(cells.rows))
         return float(max(shares))
 
     @cached_property

@@ -12,7 +12,7 @@ is no noise to the words. A column keeps its words only if their out-of-fold sco
 that ELM leaves. The scores then join the table as further columns; see
 `daskelm._data.columns.word_neurons`.
 
-In a sample of texts, ``working_target`` holds what the rest of the model predicts for each row.
+In a sample of texts, ``incumbent`` holds what the rest of the model predicts for each row.
 """
 
 from collections.abc import Callable
@@ -83,7 +83,7 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
     transform = loss.ridge_transform(rows.y, rows.weights)
     others = _SmallELM(table, rows.weights[:VALIDATION_ROWS], seed)
     y = transform(rows.y[:VALIDATION_ROWS])
-    y = y.clip(*_usual_range(y, y, loss))
+    y = y.clip(*_usual_range(y, loss))
     predict = partial(_predict_by, others.scorer(y), table.columns)
 
     # The scan's sample serves, unless free text could use more rows. Bytes limit their number too.
@@ -98,7 +98,7 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
     else:
         predictions = predict(table.examples.block)
         predictions[: len(y)] = y - others.residuals(y)
-        sample = replace(sample, working_target=predictions)
+        sample = replace(sample, incumbent=predictions)
     sample = replace(sample, y=transform(sample.y))[:n_rows]
     is_early = np.ones(len(sample), bool) if cuts is None else sample.time < cuts[0]
     if is_early.sum() < _MIN_ROWS:
@@ -154,15 +154,11 @@ def _predict_by(scorer: Scorer, columns: Columns, block: Block) -> Floats:
     return scorer(columns.read(block).X)
 
 
-def _usual_range(values: Floats, targets: Floats, loss: Loss) -> Floats:
-    """Return the range of the values without their tails, with shape (2, n_outputs).
-
-    It is their whole range where nearly all ``targets`` are equal, or the rest would be lost.
-    """
+def _usual_range(y: Floats, loss: Loss) -> Floats:
+    """Return the range of the targets without their tails, with shape (2, n_outputs)."""
     tail = _ROBUST_TAIL if loss.robust else _TAIL
-    low, high = np.quantile(targets, [tail, 1 - tail], axis=0, method="nearest")
-    usual = np.quantile(values, [tail, 1 - tail], axis=0, method="nearest")
-    return np.where(low < high, usual, column_ranges(values))
+    low, high = np.quantile(y, [tail, 1 - tail], axis=0, method="nearest")
+    return np.where(low < high, [low, high], column_ranges(y))  # A rare class must stay.
 
 
 def _candidates(table: TrainingTable) -> list[int]:
@@ -208,7 +204,7 @@ def _sample_block(
     if not is_drawn.any():
         return None
     block = block[is_drawn]
-    block = replace(block, X=block.X.iloc[:, columns], working_target=predict(block))
+    block = replace(block, X=block.X.iloc[:, columns], incumbent=predict(block))
     return Sample.of(n_rows, keys[is_drawn], block)
 
 
@@ -257,13 +253,13 @@ def _fit(
 
     # Words may say what other columns say, too. So the others' prediction is taken out only as far
     # as it explains what the words cannot, as in Robinson's partially linear regression.
-    y, by_others = sample.y / units, sample.working_target / units
-    both = [y.clip(*_usual_range(y, y, loss)), by_others]
+    y, by_others = sample.y / units, sample.incumbent / units
+    low, high = _usual_range(y, loss)
+    both = [y.clip(low, high), by_others]
     of_y, of_others = on_threads(partial(held_out_errors, penalty=1), both)
     products, squares = row_weights[held_out] @ np.array([of_y * of_others, of_others**2])
     y = centred(y - divide_or_zero(products, squares).clip(0, 1) * by_others, is_early)
-    target_range = _usual_range(y, sample.y, loss)
-    y = y.clip(*target_range)
+    y = y.clip(low - high, high - low)
 
     def held_out_loss(penalty: float) -> float:
         return np.sum(row_weights[held_out] @ held_out_errors(y, penalty) ** 2)
@@ -287,7 +283,7 @@ def _fit(
         column,
         vocabulary,
         weights=weights,
-        target_range=target_range,
+        max_residuals=high - low,
         units=units,
         # A text without a known word keeps its score of zero.
         score_range=column_ranges(np.vstack([ends, np.zeros_like(units)])),
@@ -327,7 +323,7 @@ def with_updated_words(model: Model, rows: Rows, seed: int) -> Model:
     text_columns = [words.column for words in columns.words]
     predict = partial(_expected_targets, model.for_prediction())
     sample = _text_sample(rows.numbered(), text_columns, _MAX_UPDATE_ROWS, seed, predict)
-    expected = sample.working_target
+    expected = sample.incumbent
     if not model.classes:
         expected = _with_working_targets(replace(sample, y=expected), None, model.loss).y
     sample = _with_working_targets(sample, model.classes, model.loss)
@@ -341,7 +337,7 @@ def with_updated_words(model: Model, rows: Rows, seed: int) -> Model:
         row_weights = sample.weights / words.unit_weight
         cells = Cells.of(texts)
         features = words.vocabulary.features(cells.spellings)[cells.rows]
-        residuals = (errors / words.units).clip(*words.target_range)
+        residuals = (errors / words.units).clip(-words.max_residuals, words.max_residuals)
         # What all new rows have in common is for the terms to learn.
         residuals -= np.average(residuals, axis=0, weights=row_weights)
         change = _ridge(features, residuals, row_weights, words.precision[:, None])

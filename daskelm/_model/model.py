@@ -145,6 +145,7 @@ class Model:
     dependence_given, repeated_share
         Whether groups, a time or an ``eval_set`` drove the validation, and the share of the rows
         whose inputs repeat an earlier row's. They tell whether validation may be optimistic.
+        A row that repeats a long free text counts too.
     skipped
         By name, the terms that the fit has not tried or not kept, each with the reason.
     target_scales : array of shape (n_outputs,)

@@ -316,3 +316,13 @@ def test_long_texts_that_recur_are_pointed_out():
     X = pd.DataFrame({"text": texts * 2, "variant": np.arange(1000) % 7})
     with pytest.warns(DependenceWarning, match="50% repeat another's inputs or text"):
         regressor().fit(X, np.r_[y, y])
+
+
+def test_huber_keeps_a_strong_word_of_few_rows():
+    texts, effect = weak_words(5000, 1)
+    rng = np.random.default_rng(0)
+    is_rare, size = rng.random(5000) < 0.02, rng.normal(size=5000)
+    X = pd.DataFrame({"text": np.where(is_rare, "urgent ", "") + np.array(texts, object)})
+    X["size"], y = size, effect / 4 + 3 * size + 8 * is_rare + rng.normal(0, 0.3, 5000)
+    model = ELMRegressor(loss="huber", random_state=0).fit(X[:4000], y[:4000])
+    assert abs(np.mean((model.predict(X) - y)[4000:][is_rare[4000:]])) < 2

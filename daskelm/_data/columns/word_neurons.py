@@ -34,8 +34,8 @@ class WordNeurons:
         The position of the column of text in X.
     weights : array of shape (n_features, n_outputs)
         The ridge weights that score new rows, which are the mean of the folds' weights.
-    target_range, units : arrays of shape (2, n_outputs) and (n_outputs,)
-        The weights were fitted to centred residuals in these units, clipped to this range.
+    max_residuals, units : arrays of shape (n_outputs,)
+        The weights were fitted to centred residuals in these units, clipped to this magnitude.
     score_range : array of shape (2, n_outputs)
         The usual range of the training rows' scores, to which new ones are clipped. A very short
         text can have an extreme score without being stronger evidence.
@@ -56,7 +56,7 @@ class WordNeurons:
     column: int
     vocabulary: Vocabulary
     weights: Floats
-    target_range: Floats
+    max_residuals: Floats
     units: Floats
     score_range: Floats
     precision: Floats | None = None

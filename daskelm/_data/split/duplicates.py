@@ -29,7 +29,7 @@ _MAX_AMBIGUOUS_SHARE = 0.2
 # Inputs count as equal by coincidence if independent columns would give this share of the equal
 # pairs of rows. It is below 1, since columns are seldom independent.
 _MIN_SHARE_BY_CHANCE = 0.5
-_MAX_SHARE_OF_ONE_ROW = 0.5 / N_FOLDS  # A row that fills half a fold will recur in new data too.
+MAX_SHARE_OF_ONE_ROW = 0.5 / N_FOLDS  # A row that fills half a fold will recur in new data too.
 _MAX_CHECKED_COLUMNS = 64  # Further columns could only make a coincidence less likely.
 _FOLD_SEED_OFFSET = 3  # This keeps the hash for folds apart from the other hashes of a row.
 
@@ -79,7 +79,7 @@ class Repeats:
                 # Chance alone would have made far more rows equal, so those must have been summed.
                 return cls(share, are_tallied=True)
             coincide = False
-        elif n_rows.max() > _MAX_SHARE_OF_ONE_ROW * scan.n_rows:
+        elif n_rows.max() > MAX_SHARE_OF_ONE_ROW * scan.n_rows:
             coincide = True
         elif np.average(is_ambiguous, weights=n_rows - 1) > _MAX_AMBIGUOUS_SHARE:
             # Then inputs do recur by chance, and whole rows do if targets take few values too.
@@ -152,7 +152,7 @@ class FoldKeys:
         hashes, first_rows, inverse = np.unique(
             _row_hashes(sample, seed, with_targets), return_index=True, return_inverse=True
         )
-        if np.bincount(inverse, repeats).max() > max(_MAX_SHARE_OF_ONE_ROW * repeats.sum(), 1):
+        if np.bincount(inverse, repeats).max() > max(MAX_SHARE_OF_ONE_ROW * repeats.sum(), 1):
             return None
         strata = strata[first_rows]
         rarest = np.sort(np.argsort(_occurrences(strata), kind="stable")[:MAX_BALANCED])

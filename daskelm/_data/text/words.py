@@ -71,8 +71,8 @@ def _unspaced_words(text: str) -> list[str]:
 
 
 def has_several_words(texts: pa.Array) -> Bools:
-    """Return which texts have a space, a list such as "a,b", or a run of an unspaced script."""
-    return matches(texts, rf" |\pL[,;|]\pL|{UNSPACED}{{2}}")
+    """Return which texts have a space, a list such as "a,b,c", or a run of an unspaced script."""
+    return matches(texts, rf" |[,;|]\pL[^,;|]*[,;|]\pL|{UNSPACED}{{2}}")
 
 
 def are_phrases(texts: pa.Array) -> bool:

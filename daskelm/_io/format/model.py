@@ -105,7 +105,7 @@ MODEL_RECORDS = (
     record("boolean", Boolean, "gap_share", "notation"),
     record("time", Time, "gap_share", "notation", "breaks", "cycles", "zone"),
     record("text", Text, "has_words"),
-    record("word neurons", WordNeurons, "column", "vocabulary", "weights", "target_range", "units",
+    record("word neurons", WordNeurons, "column", "vocabulary", "weights", "max_residuals", "units",
            "score_range", "unit_weight", posterior="precision"),
     record("vocabulary", Vocabulary, "words", "pairs", "idf"),
     record("notation", Notation, "reads", "decimal", "unit", "date_format"),
