@@ -116,6 +116,7 @@ def test_a_decimal_comma_that_the_fit_found_holds_for_new_numerals(cli, suffix):
         ("1.234", "2.500"): [1234, 2500],
         ("1.234", "750,5"): [1234, 750.5],
         ("123.456", "750.5"): [123.456, 750.5],
+        ("123.456", "1234.567"): [123.456, 1234.567],
     }.items():
         getattr(pd.DataFrame({"amount": cells}), f"to_{suffix}")(f"new.{suffix}", index=False)
         cli("predict", "m.elm", f"new.{suffix}", "-o", "p.csv")

@@ -10,6 +10,7 @@ currency or another unit. A *mark* is a point or a comma in a number. `Cells` ho
 distinct texts, its *spellings*, each with a `Meaning` such as number, word or missing.
 """
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -100,9 +101,17 @@ class Notation:
             # Under a decimal comma, the text 1.230 is over a thousand. But beside 2.5, and without
             # any comma, it comes from a source that writes plain numerals.
             numerals = is_number & ~cells.is_typed
-            has_decimal_point = matches(cells.spellings, r"\.(\d\d?|\d{4,})$")[numerals].any()
-            if not has_decimal_point or matches(cells.spellings, ",").any():
+            is_ambiguous = numerals & matches(cells.spellings, AMBIGUOUS_POINT_PATTERN)
+            is_plain = numerals & ~is_ambiguous & matches(cells.spellings, r"\.")
+            if not is_plain.any() or matches(cells.spellings, ",").any():
                 to_read |= numerals
+            elif is_ambiguous.any():
+                plain, ambiguous = (cells.spellings[m.argmax()] for m in (is_plain, is_ambiguous))
+                warnings.warn(
+                    f"Training had decimal commas, but beside {plain} the point of {ambiguous} is "
+                    "read as a decimal mark.",
+                    stacklevel=2,
+                )
         if self.date_format == dates.COMPACT_FORMAT:
             to_read |= is_number & ~np.isnan(dates.compact_date_seconds(cells.values))
         if not to_read.any():
