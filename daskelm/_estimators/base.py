@@ -319,8 +319,8 @@ class ELM(FittedELM):
             return self._fit(X, y, sample_weight, settings, **metadata, offset=offset)
         model = self._model
         check_updatable(settings, model)
-        for name, fitted in self._fitted_with.items() if model.is_updatable else ():
-            if repr(getattr(self, name)) != fitted:
+        for name, value in self._fixed_parameters().items():
+            if model.is_updatable and value != self._fitted_with[name]:
                 raise OptionError(f"An update cannot change `{name}`. Fit on all rows.")
         if "weight" in model.reading and sample_weight is None and weights_in(X, model) is None:
             raise UserError(
@@ -332,15 +332,17 @@ class ELM(FittedELM):
             updated = fit_or_update(rows, settings, model)
         return self._set_fitted(updated, self.hidden_, settings)
 
+    def _fixed_parameters(self) -> dict[str, Any]:
+        """Return the parameters that a fit has fixed, with any sequence or array as a list."""
+        return {name: np.asarray(getattr(self, name, None)).tolist() for name in _FIXED_BY_A_FIT}
+
     def _set_fitted(self, model: Model, layer: HiddenLayer, settings: Settings) -> Self:
         """Set the fitted attributes from a model that was made with these settings.
 
         ``layer`` supplies only the parameters of `hidden_`. Its fitted state is ``model.features``.
         """
         self._fitted = model
-        self._fitted_with = {
-            name: repr(getattr(self, name)) for name in _FIXED_BY_A_FIT if hasattr(self, name)
-        }
+        self._fitted_with = deepcopy(self._fixed_parameters())
         self._took_defaults = self.hidden is None and settings.layer.weights == "adaptive"
         self.hidden_ = clone(layer)._set_fitted(model.features)
         if self.hidden == "auto" or self._took_defaults:

@@ -104,6 +104,8 @@ def require_no_harm(old: Model, updated: Model, rows: Block) -> None:
 
 def warn_of_larger_errors(old: Model, updated: Model, held_out: Block) -> None:
     """Warn if new rows that the update has not learned have far larger errors than earlier rows."""
+    if old.has_offset or old.exposure:  # The size of an error then follows from those.
+        return
     validated = 2 * old.validation.get("brier", 0) + old.validation.get("rmse", 0) ** 2
     excess = _squared_errors(updated, held_out) - _HARM_FACTOR * validated
     if validated and is_sure_gain(held_out.weights * excess, SURE_GAIN_AMONG_MANY):
