@@ -255,11 +255,10 @@ def _fit(
     # as it explains what the words cannot, as in Robinson's partially linear regression.
     y, by_others = sample.y / units, sample.incumbent / units
     low, high = _usual_range(y, loss)
-    both = [y.clip(low, high), by_others]
-    of_y, of_others = on_threads(partial(held_out_errors, penalty=1), both)
+    y = y.clip(low, high)
+    of_y, of_others = on_threads(partial(held_out_errors, penalty=1), [y, by_others])
     products, squares = row_weights[held_out] @ np.array([of_y * of_others, of_others**2])
-    y = centred(y - divide_or_zero(products, squares).clip(0, 1) * by_others, is_early)
-    y = y.clip(low - high, high - low)
+    y -= divide_or_zero(products, squares).clip(0, 1) * by_others
 
     def held_out_loss(penalty: float) -> float:
         return np.sum(row_weights[held_out] @ held_out_errors(y, penalty) ** 2)
@@ -283,7 +282,7 @@ def _fit(
         column,
         vocabulary,
         weights=weights,
-        max_residuals=high - low,
+        max_residuals=(high - low) / 2,
         units=units,
         # A text without a known word keeps its score of zero.
         score_range=column_ranges(np.vstack([ends, np.zeros_like(units)])),

@@ -35,7 +35,7 @@ class WordNeurons:
     weights : array of shape (n_features, n_outputs)
         The ridge weights that score new rows, which are the mean of the folds' weights.
     max_residuals, units : arrays of shape (n_outputs,)
-        The weights were fitted to centred residuals in these units, clipped to this magnitude.
+        The magnitude to which an update clips its residuals, and the units of those and the scores.
     score_range : array of shape (2, n_outputs)
         The usual range of the training rows' scores, to which new ones are clipped. A very short
         text can have an extreme score without being stronger evidence.
