@@ -151,3 +151,11 @@ def test_whatever_numpy_can_read_is_an_array():
             raise NotImplementedError
 
     np.testing.assert_array_equal(model().fit(Labelled(), y).coef_, model().fit(X, y).coef_)
+
+
+def test_a_grid_that_is_stacked_in_another_order_is_refused():
+    index = pd.MultiIndex.from_product([[50.0, 60.0], [1.0, 2.0, 3.0]], names=["lat", "lon"])
+    X = pd.DataFrame({"x": np.arange(6.0)}, index)
+    with pytest.raises(ValueError, match="same index in another order"):
+        ELMRegressor(2).fit(X, X.x.swaplevel().sort_index())
+    assert ELMRegressor(2).fit(X, X.x.swaplevel()).n_samples_seen_ == 6

@@ -8,6 +8,7 @@ row numbers ``[0, ..., n_rows]`` at which they start and end.
 import math
 import re
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -131,6 +132,8 @@ def _check_order(indexes: dict[str, Any]) -> None:
     for name, index in indexes.items():
         if not (isinstance(x_index, pd.Index) and isinstance(index, pd.Index)):
             continue
+        if index.names != x_index.names and Counter(index.names) == Counter(x_index.names):
+            index = index.reorder_levels(x_index.names)  # Both may come from one stacked grid.
         if len(index) != len(x_index) or index.equals(x_index):
             continue
         # Integer codes can be sorted, even if the labels have mixed types or missing values.
