@@ -15,6 +15,7 @@ from sklearn.base import clone
 from sklearn.metrics import log_loss
 
 from daskelm import ELMClassifier, ELMRegressor, HiddenLayer, load
+from daskelm._data.codes.axes import encode, fit_axes
 from daskelm._data.rows.progress import observed_by
 from daskelm._io.format.checkpoint import Checkpoint
 from daskelm._terms.tiles import budget
@@ -361,3 +362,11 @@ def test_new_levels_are_learned_from_one_row_in_each_update():
     for _ in range(4):
         model.partial_fit(*rows(np.r_[rng.integers(30, size=150), new_shops]))
     assert model.score(*rows(new_shops.repeat(20))) > 0.7
+
+
+@pytest.mark.parametrize("n_sampled", [0, 1])
+def test_a_flag_that_the_sample_hardly_has_keeps_its_axis(n_sampled):
+    columns = ELMRegressor(2).fit([[0.0], [1.0]] * 5, np.arange(10.0))._model.columns
+    sample = (np.arange(50_000) < n_sampled).astype(float)[:, None]
+    (axis,) = fit_axes(columns, sample, np.ones(1))
+    assert np.ptp(encode([axis], np.array([[0.0], [1.0]])))

@@ -69,7 +69,9 @@ class Axis:
         ``sample``, of shape (n_sampled,), is this ``part`` of the column in some random rows.
         """
         present = np.sort(sample[~np.isnan(sample)])
-        distinct = np.unique(present[:: max(ceil(len(present) / _MAX_RANKS), 1)])
+        distinct = np.unique(present)
+        if len(distinct) > _MAX_RANKS:
+            distinct = np.unique(present[:: ceil(len(present) / _MAX_RANKS)])
         # Edges have few digits, so they reveal no row's value.
         edges = round_numbers_between(distinct)
         if len(present) == len(sample):  # Values that are missing only later get the median's code.
@@ -203,7 +205,10 @@ def _axes_of_column(columns: Columns, column: int, sample: Floats) -> Iterator[A
         return
     is_trend = column in columns.trends
     if not is_trend:
-        yield Axis.ranked(column, "value", sample)
+        # A flag of a few rows may be constant in the sample, but not in the range of all rows.
+        ends = columns.ranges[:, column]
+        is_constant = sample.min() == sample.max() and ends[0] < ends[1]
+        yield Axis.ranked(column, "value", np.r_[sample, ends] if is_constant else sample)
     if encoder.breaks:
         edges = np.nextafter(encoder.breaks, -np.inf)
         yield Axis(column, "value", len(edges) + 1, len(edges), edges)
