@@ -133,3 +133,18 @@ def test_a_refund_or_a_wild_value_hardly_moves_the_forecast(wrong):
         rows, np.where(np.arange(len(rows)) == 1, wrong, targets)
     ).forecast()
     assert (spoiled.prediction / clean.prediction - 1).abs().mean() < 0.05
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "poisson"])
+def test_a_new_kind_of_promotion_is_learned_from_single_steps(loss):
+    X, series, steps = panel(40, 100, "7D")
+    rng = np.random.default_rng(0)
+    draws = rng.random(len(X))
+    X["promotion"] = np.select([draws < 0.12, (draws > 0.85) & (steps >= 80)], ["ad", "tv"], "no")
+    means = rng.uniform(100, 400, 40)[series] * X.promotion.map({"no": 1, "ad": 1.5, "tv": 2})
+    y = rng.poisson(means)
+    model = fitted(X[steps < 80], y[steps < 80], horizon=4, series="id", loss=loss)
+    for step in range(80, 96):
+        model.partial_fit(X[steps == step], y[steps == step])
+    ratios = model.predict(X[steps >= 96]) / means[steps >= 96]
+    assert ratios.groupby(X.promotion).mean().tolist() == pytest.approx([1, 1, 1], abs=0.1)

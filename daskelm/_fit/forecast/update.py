@@ -26,6 +26,7 @@ from daskelm._math.arrays import Ints
 from daskelm._model.model import Model
 from daskelm._terms.series.history import CellGrid
 from daskelm._terms.series.index import Catalogue, SeriesIndex
+from daskelm._terms.series.mixture import ADJUSTED, Mixture
 from daskelm._terms.series.outlook import Outlook, SeriesErrors
 from daskelm._terms.series.term import Curves, SeriesForecast, SeriesState
 
@@ -142,6 +143,7 @@ class SeriesUpdate:
         knots = grid.first_step - np.array([2.0, 1.0])
         histories = grid.histories(new.rows, coupling, model.static_predictor)
         levels, new_deviations = slow_levels(grid, coupling, histories, knots)
+        levels = _with_forecast_levels(levels, grid, old_places, state.mixture, new, outlook)
         deviations = None
         if state.deviations is not None:
             kept = np.where(old_places[:, None] < 0, new_deviations, state.deviations[old_places])
@@ -175,6 +177,36 @@ class SeriesUpdate:
         return replace(
             model, terms=(*model.terms, term), outlook=replace(self.outlook, errors=errors)
         )
+
+
+def _with_forecast_levels(
+    levels: Curves,
+    grid: CellGrid,
+    old_places: Ints,
+    mixture: Mixture,
+    new: NewRows,
+    outlook: Outlook,
+) -> Curves:
+    """Return the levels, but the old forecast for series whose rows mostly have an added value.
+
+    That is a value of a category that the fit has not seen, such as a new kind of promotion. If it
+    lasts as long as the update, a level from the new rows would take its whole effect.
+    """
+    X, series = new.sample.X, grid.index(new.sample.X)
+    fixed_columns = outlook.catalogue.fixed_columns if outlook.catalogue else outlook.series
+    has_added_value = np.zeros(len(series), bool)
+    for column, category in new.growth.columns.categories.items():
+        # Without an indicator for rare values, those beyond the common ones are from updates.
+        if column not in fixed_columns and category.width == category.n_common:
+            has_added_value |= X[:, column] >= category.n_common
+    votes = np.bincount(series, has_added_value - 0.5, len(old_places))
+    chosen = np.flatnonzero((votes > 0) & (old_places >= 0))
+    if not (len(chosen) and ADJUSTED in mixture.forecasters):
+        return levels
+    ways = mixture.ways(grid.rows(old_places[chosen])[..., None], grid.steps[: grid.axis.horizon])
+    heights = levels.heights.copy()
+    heights[chosen] = ways[..., ADJUSTED].mean(axis=-1)[:, None]
+    return replace(levels, heights=heights)
 
 
 def _extended(past: Curves, old_places: Ints, new_levels: Curves, middle: float) -> Curves:
