@@ -139,9 +139,11 @@ def _update_by_priors(
     """
     columns = new.columns_with_ranges(old)
     # Times are meant to leave their old range, so only the other columns are checked against
-    # theirs. Those may have changed their unit.
+    # theirs. That is the fit's, since a column may creep far from it by small steps.
     is_time = [columns[column].kind == "timestamp" for column in range(columns.count)]
-    expected = replace(columns, ranges=np.where(is_time, columns.ranges, old.columns.ranges))
+    highs = old.features.layer.inputs.upper_ends(INPUT_MARGIN)
+    fitted_ranges = np.where(highs < old.columns.ranges, highs, old.columns.ranges)
+    expected = replace(columns, ranges=np.where(is_time, columns.ranges, fitted_ranges))
     warn_of_drifted_rows(Drift.of(new.sample.X, expected, INPUT_MARGIN), expected, old.n_rows)
     n_held_out = _n_held_out(old, new)
     n_training = new.survey.n_rows - new.survey.sample.repeats[:n_held_out].sum()

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 from dataclasses import replace
 from functools import cache
 
@@ -312,3 +313,16 @@ def test_levels_without_an_effect_are_not_learned_from_noise():
     model = regressor().fit(*table(3000, 0))
     n_tilings = model.n_tilings_
     assert model.partial_fit(*table(2000, 1)).n_tilings_ == n_tilings
+
+
+def test_a_column_that_creeps_out_of_its_range_is_pointed_out():
+    def table(n_rows, shift):
+        x = np.random.default_rng(shift).uniform(100, 200, n_rows) + shift
+        return pd.DataFrame({"price": x}), np.sign(np.sin(x / 3))
+
+    model = ELMRegressor(random_state=0).fit(*table(3000, 0))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for shift in range(20, 120, 20):
+            model.partial_fit(*table(500, shift))
+    assert model.n_tilings_ and any("'price'" in str(each.message) for each in caught)

@@ -151,6 +151,17 @@ class Inputs:
         usable[np.flatnonzero(np.isin(self.layout.numbers, list(self.columns.trends)))] = False
         return usable
 
+    def upper_ends(self, margin: float) -> Floats:
+        """Return each column's greatest value in the fit, or NaN if its ``limits`` do not tell.
+
+        ``margin`` is that with which the limits were set.
+        """
+        ends, numbers = np.full(self.columns.count, np.nan), self.layout.numbers
+        if self.limits is not None:
+            low, high = self.limits / np.where(self.gain > 0, self.gain, np.nan) + self.centre
+            ends[numbers] = (high - margin * (high - low) / (1 + 2 * margin))[: len(numbers)]
+        return ends
+
     @cached_property
     def layout(self) -> InputLayout:
         return InputLayout.of(self.columns)
