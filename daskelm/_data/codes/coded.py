@@ -59,13 +59,16 @@ class Coded:
         return len(self.weights)
 
     def __getitem__(self, mask: Bools) -> "Coded":
-        return Coded(*(np.compress(mask, array, axis=-1) for array in vars(self).values()))
+        return self._take(np.flatnonzero(mask))
 
     def sorted_by(self, keys: Ints) -> "Coded":
         """Return the rows sorted stably by ``keys``, which are integers of shape (n_rows,)."""
         # Sorting distinct numbers is several times as quick as a stable argsort.
         order = np.sort(keys.astype(np.int64) * len(self) + np.arange(len(self))) % len(self)
-        return Coded(*(array.take(order, axis=-1) for array in vars(self).values()))
+        return self._take(order)
+
+    def _take(self, rows: Ints) -> "Coded":
+        return Coded(*(array.take(rows, axis=-1) for array in vars(self).values()))
 
     def run(self, rows: slice) -> "Coded":
         """Return consecutive rows, without a copy."""

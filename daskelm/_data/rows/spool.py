@@ -161,6 +161,11 @@ def _write_piece(piece: Any, folder: Path) -> Path:
     return path
 
 
+def _read_piece(path: Path) -> Any:
+    with path.open("rb") as file:
+        return pickle.load(file)
+
+
 def _append(content: Any, path: Path) -> None:
     # Pickle is safe here: only this process reads the file, and no other user can write to it.
     with path.open("ab") as file:
@@ -267,7 +272,7 @@ def _call_on_pieces(
     steps: Sequence[Step], kernel: Callable[..., Any], group: Block, *shared: Any
 ) -> Any:
     pieces: Iterator[Any] = (
-        pickle.loads(entry.read_bytes()) if isinstance(entry, Path) else entry for entry in group.X
+        _read_piece(entry) if isinstance(entry, Path) else entry for entry in group.X
     )
     for step in steps:
         pieces = map(step, pieces)

@@ -233,8 +233,9 @@ def parse(texts: pa.Array) -> tuple[Ints, Floats]:
 
 def with_plain_minus(texts: pa.Array) -> pa.Array:
     """Return the texts with a hyphen for each of the `MINUS_SIGNS`."""
-    for sign in MINUS_SIGNS:
-        texts = pc.replace_substring(texts, sign, "-")
+    if pc.string_is_ascii(texts).false_count:  # This test is far quicker than a replacement.
+        for sign in MINUS_SIGNS:
+            texts = pc.replace_substring(texts, sign, "-")
     return texts
 
 
