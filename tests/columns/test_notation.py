@@ -182,3 +182,9 @@ def test_times_in_arrow_may_have_gaps(dtype):
 def test_an_offset_with_a_name_is_that_offset():
     times = TIMES.tz_localize(tzoffset("BRT", -3 * 3600))
     np.testing.assert_array_equal(read(times), seconds(TIMES))
+
+
+@pytest.mark.parametrize("form", ["{}MB", "CHF{}", '="{}"'])
+def test_numbers_that_pass_for_identifiers_are_pointed_out(form):
+    with pytest.warns(UserWarning, match="'c' is not read as numbers"):
+        HiddenLayer(1).fit(frame(list(map(form.format, N))).assign(x=N))

@@ -142,6 +142,12 @@ def fit_encoder(
     """
     kind = infer_kind(tally, all_levels)
     if kind is Text:
+        if not tally.overflowed and matches(tally.words, r"^\D{0,4}\d+[.,]\d+\D{0,4}$").all():
+            warnings.warn(
+                f"Column {tally.name!r} is not read as numbers, though it has cells such as "
+                f"{tally.words[0].as_py()!r}. If it holds quantities, remove what surrounds them.",
+                stacklevel=2,
+            )
         return Text(has_words=tally.overflowed or are_phrases(tally.words))
     if not issubclass(kind, Numeric):
         case_sensitive = tally.declared or are_identifiers(tally.words)
