@@ -428,3 +428,12 @@ def test_a_new_customer_is_not_taken_for_one_who_left_at_once():
     model = ELMClassifier(random_state=0).fit(X[is_customer], leaves[is_customer], time="when")
     newcomers = X[steps == 11].assign(id="new")
     assert model.predict_proba(newcomers)[:, 1].mean() < 2 * leaves[is_customer].mean()
+
+
+def test_series_that_all_live_briefly_are_backtested():
+    X, series, steps = panel(400, 300)
+    rng = np.random.default_rng(0)
+    ages = steps - rng.integers(-5, 300, 400)[series]
+    X = X[(ages >= 0) & (ages < 10)]
+    model = fitted(X, rng.normal(100, 5, len(X)), series="id", horizon=14)
+    assert model.validation_["rows"] >= 20

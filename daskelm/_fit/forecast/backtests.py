@@ -169,7 +169,9 @@ class Backtester:
                 has_value = np.isfinite(history[TARGETS, :: grid.n_outputs])
                 # A series' own end is not known yet. Going by it would favour those that end soon.
                 starts = has_value.argmax(axis=1)
-                shares_seen = (origin - starts) / (grid.n_steps - starts)
+                lives = grid.n_steps - has_value[:, ::-1].argmax(axis=1) - starts
+                longest_life = lives[has_value.any(axis=1)].max(initial=1)
+                shares_seen = (origin - starts) / np.minimum(grid.n_steps - starts, longest_life)
                 is_chosen &= shares_seen[panel.series] > _MIN_SHARE_SEEN
             rows = np.flatnonzero(is_chosen)[:max_rows]
             if not len(rows):

@@ -214,7 +214,7 @@ def _shrunk(model: Model, panel: Panel, runs: Runs, mixture: Mixture) -> Mixture
 
     The weights were chosen by squared error, which hardly sees noise in a small probability.
     """
-    static_alone = np.eye(mixture.weights.shape[1])[-1]
+    static_alone = np.eye(mixture.weights.shape[1])[-1]  # That is the last of the ways.
     candidates = [
         replace(mixture, weights=(1 - share) * mixture.weights + share * static_alone)
         for share in _STATIC_SHARES
