@@ -170,7 +170,7 @@ def fit_terms(table: TrainingTable, plan: Plan) -> FittedTerms:
         seed=plan.roles.seed,
         max_iter=options.max_iter,
         tol=options.tol,
-        are_series=bool(plan.timing and plan.timing.shows_dependence),
+        series=plan.timing.series if plan.timing else (),
     )
     if plan.stages:
         assert targets

@@ -189,8 +189,8 @@ class TrainingRows:
         The random ``sample_share`` of them that is in memory.
     columns
         What each column of X holds, with any categories' levels.
-    are_series
-        Whether rows follow one another in time, and depend on earlier ones.
+    series
+        In a fit with a time, the columns that say to which time series a row belongs.
     """
 
     blocks: Rows | RowsInMemory
@@ -202,7 +202,7 @@ class TrainingRows:
     seed: int
     max_iter: int
     tol: float
-    are_series: bool = False
+    series: tuple[int, ...] = ()
 
     def with_rows(self, block: Block, sample_share: float = 1.0) -> "TrainingRows":
         """Return a copy with the same loss and limits, whose only rows are those of the block."""

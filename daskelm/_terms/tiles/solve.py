@@ -249,7 +249,7 @@ def from_zero(
     report, n_passes = SolverReport("backfit"), budget.FIRST_PASSES
     with thread_pool() as threads:
         if spool.in_memory:
-            kept = with_unseen_levels(kept, () if rows.are_series else unseen_axes)
+            kept = with_unseen_levels(kept, unseen_axes, rows.series)
         if start is None:
             weights, unit, curvature = backfit(
                 kept, rows.loss, tilings, penalties, rows.seed, threads
@@ -308,16 +308,17 @@ def with_prior(
     return weights, posterior.updated(tilings, objective.curvature, rows.seed)
 
 
-def with_unseen_levels(rows: Coded, axes: Sequence[Axis]) -> Coded:
+def with_unseen_levels(rows: Coded, axes: Sequence[Axis], series: Sequence[int]) -> Coded:
     """Return the rows, followed by a copy of each row whose level occurs only once.
 
     In the copy that level has the code 0, which stands for any unseen level. Levels that are yet to
-    be seen are most like those seen once, as Good and Turing found. That does not hold for series,
-    which may have ended because of their target, as the rows of a customer who has left do.
+    be seen are most like those seen once, as Good and Turing found. That does not hold for the
+    columns that name ``series``. A series may have ended because of its target, as the rows of a
+    customer who has left do.
     """
     is_single = np.zeros(rows.codes.shape, bool)
     for index, axis in enumerate(axes):
-        if axis.edges is None:  # It has levels, and not bins.
+        if axis.edges is None and axis.column not in series:  # Only bins have edges.
             has_one_row = np.bincount(rows.codes[index]) == 1
             if has_one_row.sum() > _MIN_SINGLETON_SHARE * len(rows):
                 is_single[index] = has_one_row[rows.codes[index]]

@@ -99,8 +99,9 @@ class TileStage(Stage):
             tilings, penalties = chosen
             if table.has_few_events and not rows.loss.quadratic:
                 penalties *= _FEW_EVENTS_PENALTY
-            learns_unseen = sample_share == 1 and not rows.are_series
-            tuned_rows = solve.with_unseen_levels(sample, axes) if learns_unseen else sample
+            tuned_rows = sample
+            if sample_share == 1:
+                tuned_rows = solve.with_unseen_levels(sample, axes, rows.series)
             setting, (weights, unit, curvature) = tune(
                 tuned_rows, comparison, tilings, penalties, data.constant, rows.seed, threads
             )
