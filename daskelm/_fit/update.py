@@ -139,10 +139,11 @@ def _update_by_priors(
     """
     columns = new.columns_with_ranges(old)
     # Times are meant to leave their old range, so only the other columns are checked against
-    # theirs. That is the fit's, since a column may creep far from it by small steps.
+    # theirs. Updates raise a range's upper end, so a column could creep far from that of the fit.
     is_time = [columns[column].kind == "timestamp" for column in range(columns.count)]
-    highs = old.features.layer.inputs.upper_ends(INPUT_MARGIN)
-    fitted_ranges = np.where(highs < old.columns.ranges, highs, old.columns.ranges)
+    lows, highs = old.columns.ranges
+    fitted_highs = old.features.layer.inputs.upper_ends(INPUT_MARGIN)
+    fitted_ranges = [lows, np.where(fitted_highs < highs, fitted_highs, highs)]
     expected = replace(columns, ranges=np.where(is_time, columns.ranges, fitted_ranges))
     warn_of_drifted_rows(Drift.of(new.sample.X, expected, INPUT_MARGIN), expected, old.n_rows)
     n_held_out = _n_held_out(old, new)

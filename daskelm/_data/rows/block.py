@@ -35,7 +35,7 @@ class Block:
     time
         The row's time, as the user gave it and later as a number.
     incumbent
-        Another model's prediction, with which ours is compared.
+        Another model's prediction, with which ours is compared or on which it builds.
     offset
         The number that the user wants added to the row's score.
     base : array of shape (n_rows, n_outputs)

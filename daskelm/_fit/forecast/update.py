@@ -26,7 +26,7 @@ from daskelm._math.arrays import Ints
 from daskelm._model.model import Model
 from daskelm._terms.series.history import CellGrid
 from daskelm._terms.series.index import Catalogue, SeriesIndex
-from daskelm._terms.series.mixture import ADJUSTED, Mixture
+from daskelm._terms.series.mixture import ADJUSTED, MIN_FACTOR, Mixture
 from daskelm._terms.series.outlook import Outlook, SeriesErrors
 from daskelm._terms.series.term import Curves, SeriesForecast, SeriesState
 
@@ -109,7 +109,7 @@ class SeriesUpdate:
     places
         For each series and output, its row in that mixture, or a negative number if it is new.
     normalisation
-        It takes each series' mean out of the new rows, so that the static terms are not credited
+        It takes each series' level out of the new rows, so that the static terms are not credited
         with what the states will follow.
     """
 
@@ -198,14 +198,18 @@ def _with_forecast_levels(
     for column, category in new.growth.columns.categories.items():
         # Without an indicator for rare values, those beyond the common ones are from updates.
         if column not in fixed_columns and category.width == category.n_common:
-            has_added_value |= X[:, column] >= category.n_common
-    votes = np.bincount(series, has_added_value - 0.5, len(old_places))
-    chosen = np.flatnonzero((votes > 0) & (old_places >= 0))
+            is_added = X[:, column] >= category.n_common
+            # A value that most rows have cannot be told from a shift of all series.
+            has_added_value |= is_added & (is_added.mean() < 0.5)
+    n_added, n_rows = (np.bincount(series, w, len(old_places)) for w in (has_added_value, None))
+    chosen = np.flatnonzero((n_added > n_rows / 2) & (old_places >= 0))
     if not (len(chosen) and ADJUSTED in mixture.forecasters):
         return levels
     ways = mixture.ways(grid.rows(old_places[chosen])[..., None], grid.steps[: grid.axis.horizon])
     heights = levels.heights.copy()
-    heights[chosen] = ways[..., ADJUSTED].mean(axis=-1)[:, None]
+    forecasts = ways[..., ADJUSTED].mean(axis=-1)[:, None]
+    has_revived = mixture.coupling.is_relative & (forecasts < MIN_FACTOR * heights[chosen])
+    heights[chosen] = np.where(has_revived, heights[chosen], forecasts)
     return replace(levels, heights=heights)
 
 
