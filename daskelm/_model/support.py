@@ -322,7 +322,14 @@ def _hole_ends(values: Floats) -> list[tuple[float, float]]:
     if not steps.any():
         return []
     min_width = max(_MIN_HOLE_SHARE * np.ptp(inner), _MIN_HOLE_STEPS * np.median(steps[steps > 0]))
-    return [round_inwards(inner[i], inner[i + 1]) for i in np.flatnonzero(steps > min_width)]
+    holes = []
+    for last in n_side_rows - 1 + np.flatnonzero(steps > min_width):
+        below, above = values[: last + 1][-_MIN_SIDE_ROWS:], values[last + 1 :][:_MIN_SIDE_ROWS]
+        # Other rows go on beyond the sample's, by about as far as its outermost rows are spread.
+        low, high = below[-1] + np.ptp(below), above[0] - np.ptp(above)
+        if low < high:
+            holes.append(round_inwards(low, high))
+    return holes
 
 
 def _in_hole(X: Matrix, column: int, low: float, high: float) -> Bools:

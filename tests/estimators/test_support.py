@@ -80,3 +80,10 @@ def test_a_hole_is_bridged_by_a_straight_line_until_an_update_fills_it():
     np.testing.assert_allclose(model.predict(X[~outside]), np.sin(3) * X[~outside, 0], atol=0.03)
     model.partial_fit(X[~outside], y[~outside])
     assert model.score(X, y) > 0.95
+
+
+def test_the_tail_of_a_cluster_is_no_hole():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2000, 1)) + 100 * (np.arange(2000) % 2)[:, None]
+    ((_, low, high),) = ELMRegressor(random_state=0).fit(x, np.sin(x[:, 0]))._model.support.holes
+    assert x[::2].max() + 0.5 < low < 10 and 90 < high < x[1::2].min() - 0.5
