@@ -19,7 +19,8 @@ from daskelm._data.columns.encoders import Text, Time
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import on_threads
-from daskelm._math.arrays import Floats, Matrix
+from daskelm._fit.terms import TargetScales
+from daskelm._math.arrays import Floats, Ints, Matrix
 from daskelm._math.losses.logistic import best_class
 from daskelm._model.model import Model
 from daskelm._model.results.explanation import (
@@ -109,7 +110,10 @@ def _importance(model: Model, rows: Block, scores: Floats, n_total_rows: int) ->
     """
     if model.classes:  # The probabilities were fitted under these weights, and suit no others.
         rows = replace(rows, sample_weight=rows.weights * model.classes.weights[best_class(rows.y)])
-    if not _beats_a_constant(model, rows, scores):
+    offsets = with_offsets(np.zeros_like(scores), rows)
+    constant = offsets + np.average(scores - offsets, axis=0, weights=rows.weights)
+    constant_losses = _losses(model, rows, constant)
+    if not is_sure_gain(rows.weights * (constant_losses - _losses(model, rows, scores))):
         return {}
     columns = model.columns
     reliance = np.zeros(columns.count)
@@ -124,7 +128,10 @@ def _importance(model: Model, rows: Block, scores: Floats, n_total_rows: int) ->
         max(n_total_rows // len(shuffled_columns), _MIN_ROWS),
         max(_MAX_VALUES // values_per_row, _MIN_WIDE_ROWS),
     )
-    rows, scores = rows[:n_rows], scores[:n_rows]
+    donors = rows[:n_rows].X  # The rows are in random order, so these are typical.
+    drawn, weights = _priority_sample(constant_losses + constant_losses.mean(), n_rows)
+    rows, scores = rows[drawn], scores[drawn]
+    weights *= rows.weights
     losses = _losses(model, rows, scores)
     # Training on a row has moved its score towards its target, by this much. Shuffling a column
     # undoes a part of that, taken to be the column's share of the hidden layer's inputs. The rest
@@ -135,28 +142,33 @@ def _importance(model: Model, rows: Block, scores: Floats, n_total_rows: int) ->
     def rise_of_loss(column: int) -> float:
         X = rows.X
         for part in np.flatnonzero(columns.sources == column).tolist():
-            X = _with_column(X, part, column_of(rows.X, part)[order])
+            X = _with_column(X, part, column_of(donors, part)[order])
         remaining_overfit = (1 - columns[column].width / columns.width) * overfit
         shuffled_scores = with_offsets(model.predictor(X), rows) - remaining_overfit
-        return rows.weights @ (_losses(model, rows, shuffled_scores) - losses)
+        return weights @ (_losses(model, rows, shuffled_scores) - losses)
 
     rises = np.maximum(on_threads(rise_of_loss, shuffled_columns), 0)
     rises /= rises.sum() or 1
     return {shuffled_columns[i]: float(rises[i]) for i in np.argsort(-rises, kind="stable")}
 
 
-def _beats_a_constant(model: Model, rows: Block, scores: Floats) -> bool:
-    """Return whether the scores have a significantly lower loss than a constant plus offsets."""
-    offsets = with_offsets(np.zeros_like(scores), rows)
-    constant = offsets + np.average(scores - offsets, axis=0, weights=rows.weights)
-    gains = _losses(model, rows, constant) - _losses(model, rows, scores)
-    return is_sure_gain(rows.weights * gains)
+def _priority_sample(sizes: Floats, n_rows: int) -> tuple[Ints, Floats]:
+    """Draw rows with chances in proportion to their sizes, and return them with 1 / those chances.
+
+    This is the priority sampling of Duffield, Lund and Thorup. A few hundred rows that were drawn
+    evenly would have hardly any of a rare class.
+    """
+    priorities = sizes / np.random.default_rng(0).random(len(sizes))
+    order = np.argsort(-priorities, kind="stable")
+    drawn, threshold = order[:n_rows], priorities[order[n_rows:]].max(initial=0)
+    return drawn, np.maximum(threshold / sizes[drawn], 1)
 
 
 def _losses(model: Model, rows: Block, scores: Floats) -> Floats:
     """Return each row's loss, which for any classifier is the cross-entropy."""
     if not model.classes:
-        return model.loss(scores, rows.y)[0]
+        scales = TargetScales(model.target_scales, model.loss.has_log_link)  # as in the fit
+        return model.loss(scales.inverse.multiplied_scores(scores), scales.divided(rows).y)[0]
     log_probabilities = model.calibration.log_probabilities(scores)
     return -log_probabilities[np.arange(len(rows)), best_class(rows.y)]
 

@@ -115,3 +115,17 @@ def test_class_weights_leave_the_importances(loss):
     y = rng.logistic(size=len(X)) < 1.5 * X[:, 0] - 4
     model = ELMClassifier(20, loss=loss, class_weight="balanced", random_state=0).fit(X, y)
     assert model.feature_importances_[0] > 0.8
+
+
+def test_importance_finds_the_causes_of_rare_events():
+    rng = np.random.default_rng(3)
+    X = rng.normal(size=(30_000, 30))
+    y = rng.random(30_000) < 1 / (1 + np.exp(5.5 - X[:, 0] - X[:, 1]))
+    importances = ELMClassifier(random_state=3).fit(X, y).feature_importances_
+    assert importances[:2].min() > 0.15 and importances[:2].sum() > 0.7
+
+
+def test_importance_does_not_follow_the_units_of_targets():
+    X = np.random.default_rng(0).normal(size=(2000, 3))
+    model = ELMRegressor(random_state=0).fit(X, X[:, :2] * [1000, 1] + X[:, 2:] / 100)
+    assert model.feature_importances_[:2] == pytest.approx([0.5, 0.5], abs=0.15)
