@@ -21,7 +21,7 @@ import numpy as np
 
 from daskelm._data.codes.axes import fit_axes
 from daskelm._data.codes.coded import Coded
-from daskelm._data.codes.identifiers import with_identifiers
+from daskelm._data.codes.identifiers import as_new_identifiers, with_identifiers
 from daskelm._data.columns.targets import Classes
 from daskelm._data.offsets import with_offsets
 from daskelm._data.rows.block import Block
@@ -211,12 +211,15 @@ def _fit_with_sparse_terms(
     # values.
     columns, examples = features.columns, table.numeric_examples
     axes = fit_axes(columns, examples.X, dense.relevance(unit_length=True))
-    sample = split.training.sample
+    axes = with_identifiers(axes, columns, examples, split.final.blocks, plan.table.n_rows)
+    sample, held_out = split.training.sample, split.validation
+    if plan.roles.dependent:
+        held_out = as_new_identifiers(held_out, split.training.blocks, axes)
     data = StageData(
         table=replace(plan.table, columns=columns),
         training=split.training.plus(dense),
-        validation=plus_term_on_threads(split.validation, dense),
-        axes=with_identifiers(axes, columns, examples, split.final.blocks, plan.table.n_rows),
+        validation=plus_term_on_threads(held_out, dense),
+        axes=axes,
         sample_X=sample.X,
         constant=loss.best_constant(sample.base, sample.y, sample.weights),
     )

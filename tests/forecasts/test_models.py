@@ -437,3 +437,18 @@ def test_series_that_all_live_briefly_are_backtested():
     X = X[(ages >= 0) & (ages < 10)]
     model = fitted(X, rng.normal(100, 5, len(X)), series="id", horizon=14)
     assert model.validation_["rows"] >= 20
+
+
+@pytest.mark.parametrize("validation", ["time", "groups"])
+def test_an_amount_does_not_pass_for_the_identifier_of_a_loan(validation):
+    X, loans, steps = panel(6000, 24, "MS")
+    rng = np.random.default_rng(0)
+    X = X.drop(columns="id").assign(x=rng.normal(size=len(X)))
+    X["amount"] = rng.lognormal(11, 0.6, 6000).round()[loans]
+    has_begun = steps >= rng.integers(0, 20, 6000)[loans]
+    fails = has_begun & (rng.random(len(X)) < 1 / (1 + np.exp(3.2 - X.x.to_numpy())))
+    is_open = has_begun & (fails.reshape(6000, -1).cumsum(axis=1).ravel() == fails)
+    options = {"time": "when"} if validation == "time" else {"groups": loans[is_open]}
+    model = ELMClassifier(random_state=0).fit(X[is_open], fails[is_open], **options)
+    new_loans = X[steps == 23].assign(amount=rng.lognormal(11, 0.6, 6000).round())
+    assert model.predict_proba(new_loans)[:, 1].mean() < 2 * fails[is_open].mean()

@@ -8,17 +8,19 @@ Neighbouring identifiers have nothing in common. So a column of many whole numbe
 second axis, `Identifiers`, on which each value has a code to itself.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import scipy.sparse as sp
 
 from daskelm._data.codes.axes import Axis, Identifiers, column_of
 from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.encoders import Time
 from daskelm._data.rows.block import Block, Parts
 from daskelm._data.scan import tally
-from daskelm._math.arrays import Floats
+from daskelm._math.arrays import Floats, Ints
 
 # Tiles cut an axis of ranks into at most this many bins, so rank cannot tell more values apart.
 MAX_RANKED_INTEGERS = 4096
@@ -85,6 +87,33 @@ def with_identifiers(
         if len(values := column_counts.recurring()):
             axes += (Identifiers.of(column, values),)
     return axes
+
+
+def as_new_identifiers(validation: Block, training: Any, axes: tuple[Axis, ...]) -> Block:
+    """Return the validation rows, with each identifier unknown unless a training row precedes it.
+
+    The code of unknown values is trained on values of a single row. Where rows end because of their
+    target, as a loan's months do at default, those are unlike new values, and validation must show
+    that. ``training`` is a lazy `Rows`, which is read once. Without a time, any row of it counts.
+    """
+    columns = [axis.column for axis in axes if isinstance(axis, Identifiers)]
+    if not columns or sp.issparse(validation.X):
+        return validation
+    X = validation.X.astype(float)
+    times = np.full(len(X), np.inf) if validation.time is None else validation.time
+    is_new = training.reduce("first rows", _has_earlier_row, columns, X[:, columns], times) == 0
+    X[:, columns] += is_new.T / 2  # Such a number is no identifier any more, but keeps its size.
+    return replace(validation, X=X)
+
+
+def _has_earlier_row(block: Block, columns: list[int], values: Floats, times: Floats) -> Ints:
+    """Return 1 for each value that the block has before its time, in shape (n_columns, n_rows)."""
+    block_times = pd.Series(np.zeros(len(block)) if block.time is None else block.time)
+    firsts = [
+        block_times.groupby(block.X[:, column]).min().reindex(wanted).to_numpy()
+        for column, wanted in zip(columns, values.T, strict=True)
+    ]
+    return np.less(firsts, times).astype(int)
 
 
 def is_whole(column: int, columns: Columns, rows: Block) -> bool:
