@@ -324,12 +324,21 @@ def _hole_ends(values: Floats) -> list[tuple[float, float]]:
     min_width = max(_MIN_HOLE_SHARE * np.ptp(inner), _MIN_HOLE_STEPS * np.median(steps[steps > 0]))
     holes = []
     for last in n_side_rows - 1 + np.flatnonzero(steps > min_width):
-        below, above = values[: last + 1][-_MIN_SIDE_ROWS:], values[last + 1 :][:_MIN_SIDE_ROWS]
-        # Other rows go on beyond the sample's, by about as far as its outermost rows are spread.
-        low, high = below[-1] + np.ptp(below), above[0] - np.ptp(above)
+        below, above = values[last::-1], values[last + 1 :]
+        low, high = below[0] + _tail_length(below), above[0] - _tail_length(above)
         if low < high:
             holes.append(round_inwards(low, high))
     return holes
+
+
+def _tail_length(values: Floats) -> float:
+    """Return how far other rows may go beyond the first of a cluster's values, sorted inwards.
+
+    That is as far as its outermost values are spread, unless they end at a sharp edge: there they
+    lie about as close together as the next ones.
+    """
+    outer, inner = values[:_MIN_SIDE_ROWS], values[_MIN_SIDE_ROWS - 1 :][:_MIN_SIDE_ROWS]
+    return float(np.ptp(outer)) if np.ptp(outer) > 2 * np.ptp(inner) else 0.0
 
 
 def _in_hole(X: Matrix, column: int, low: float, high: float) -> Bools:
