@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
 from math import prod
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -27,8 +28,9 @@ from daskelm._data.codes.identifiers import is_whole
 from daskelm._data.columns.columns import Columns
 from daskelm._data.records import record
 from daskelm._math.arrays import Floats, sums_by_group
-from daskelm._terms.base import Description, weighted_derivatives
+from daskelm._terms.base import Description, Prior, weighted_derivatives
 from daskelm._terms.cost import USUAL_WEIGHTS
+from daskelm._terms.rows import TrainingRows
 from daskelm._terms.stage import Addition, Stage, StageData
 from daskelm._terms.tiles.kernels import SHIFT
 from daskelm._terms.tiles.solve import TilePosterior
@@ -46,6 +48,16 @@ class Lookup(Tiles):
 
     follows_common_changes = False  # In an update, other terms learn a shift of all rows.
     learns_unseen_levels = False  # No weight is trained to stand for levels that training lacks.
+
+    def solve(self, rows: TrainingRows, prior: Prior) -> Self:
+        """Solve the weights, but for those of the code 0, which rare and unknown levels share."""
+        solved = super().solve(rows, prior)
+        assert solved.posterior
+        sizes = [axis.n_codes for axis in solved.axes[: solved.posterior.n_fitted_axes]]
+        has_zero = np.indices(sizes).min(axis=0) == 0
+        weights = solved.weights.copy()
+        weights[:, np.flatnonzero(has_zero.ravel(order="F"))] = 0
+        return replace(solved, weights=weights)
 
     def describe(self, columns: Columns) -> Description:
         names = " and ".join(columns.name(axis.column) for axis in self.axes)
