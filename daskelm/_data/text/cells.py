@@ -278,7 +278,7 @@ def typed_values(column: pd.Series) -> Floats:
         return column.to_numpy(float, na_value=np.nan)
     if _inferred_type(column) == "time":
         nanoseconds = pa.array(column).cast(pa.time64("ns")).cast(pa.int64())
-        return np.asarray(nanoseconds) / 1e9
+        column = nanoseconds.cast(pa.duration("ns")).to_pandas()
     return to_seconds(pd.to_timedelta(column))
 
 
