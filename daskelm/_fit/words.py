@@ -85,6 +85,7 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
     y = transform(rows.y[:VALIDATION_ROWS])
     y = y.clip(*_usual_range(y, loss))
     predict = partial(_predict_by, others.scorer(y), table.columns)
+    residuals = others.residuals(y)
 
     # The scan's sample serves, unless free text could use more rows. Bytes limit their number too.
     has_free_text = any(isinstance(table.columns[column], Text) for column in candidates)
@@ -97,7 +98,7 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
         sample = _with_working_targets(sample, table.classes, loss)
     else:
         predictions = predict(table.examples.block)
-        predictions[: len(y)] = y - others.residuals(y)
+        predictions[: len(y)] = y - residuals
         sample = replace(sample, incumbent=predictions)
     sample = replace(sample, y=transform(sample.y))[:n_rows]
     is_early = np.ones(len(sample), bool) if cuts is None else sample.time < cuts[0]
@@ -106,7 +107,7 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
     note(f"Reading the words of {len(sample):,} rows")
     # Targets of any size count alike. Classes have one size already.
     units = np.ones(y.shape[1]) if table.classes else np.where(y.std(axis=0), y.std(axis=0), 1)
-    residuals = others.residuals(y) / units
+    residuals = residuals / units
 
     def helpful_words(place: int) -> WordNeurons | None:
         """Return a column's words if the residuals surely rise with their scores."""
@@ -184,7 +185,7 @@ def _text_sample(
     rows: Rows, columns: list[int], n_rows: int, seed: int, predict: Callable[[Block], Floats]
 ) -> Block:
     """Return random rows, with only these columns of X and with predictions, by one pass."""
-    # Twice the expected share surely holds the sample, and spares predicting the other rows.
+    # Only twice the expected share is predicted. If most rows have no weight, the sample is short.
     share = 2 * n_rows / (rows.n_rows or 1)
     shared = columns, n_rows, share, seed, predict
     return replace(rows, saving="never").reduce("words", _sample_block, *shared).block
@@ -198,6 +199,7 @@ def _sample_block(
     seed: int,
     predict: Callable[[Block], Floats],
 ) -> Sample | None:
+    """Return a block's candidates for `_text_sample`, drawn from a ``share`` of its rows."""
     block = replace(block, position=block.positions).weighted()
     keys = mix(block.position.astype(np.uint64), seed)
     is_drawn = keys <= share * np.iinfo(np.uint64).max

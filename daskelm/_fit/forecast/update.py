@@ -201,13 +201,15 @@ def _with_forecast_levels(
             is_added = X[:, column] >= category.n_common
             # A value that most rows have cannot be told from a shift of all series.
             has_added_value |= is_added & (is_added.mean() < 0.5)
-    n_added, n_rows = (np.bincount(series, w, len(old_places)) for w in (has_added_value, None))
+    n_added = np.bincount(series, weights=has_added_value, minlength=len(old_places))
+    n_rows = np.bincount(series, minlength=len(old_places))
     chosen = np.flatnonzero((n_added > n_rows / 2) & (old_places >= 0))
     if not (len(chosen) and ADJUSTED in mixture.forecasters):
         return levels
     ways = mixture.ways(grid.rows(old_places[chosen])[..., None], grid.steps[: grid.axis.horizon])
     heights = levels.heights.copy()
     forecasts = ways[..., ADJUSTED].mean(axis=-1)[:, None]
+    # A series that was forecast near zero and is now far above that keeps its new level.
     has_revived = mixture.coupling.is_relative & (forecasts < MIN_FACTOR * heights[chosen])
     heights[chosen] = np.where(has_revived, heights[chosen], forecasts)
     return replace(levels, heights=heights)

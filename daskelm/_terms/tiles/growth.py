@@ -99,8 +99,8 @@ def grown(tiles: "Tiles", new: NewValues, skipped_columns: Collection[int] = ())
 def _old_levels_to_free(new: NewValues, gradients: Floats, curvatures: Floats) -> dict[int, Floats]:
     """Return the categories whose old levels surely differ in the new rows' errors, by column.
 
-    Each comes with the rows that hold its levels back, of shape (n_outputs, n_levels): their
-    earlier rows, and those that their prior is worth.
+    Each comes with its levels' prior precisions, of shape (n_outputs, n_levels). Those are counted
+    in rows: a level's earlier rows, plus the number of rows that its prior is worth.
     """
     # What all rows share is for the other tilings to learn.
     gradients = gradients - curvatures * gradients.sum(axis=0) / (curvatures.sum(axis=0) + _TINY)
@@ -127,8 +127,8 @@ def _total_curvature(tiles: "Tiles") -> Floats:
 def _with_level_tiling(tiles: "Tiles", axis: Axis, penalty: Floats) -> "Tiles":
     """Add a tile for each of an axis's old levels, so firmly held at zero that none moves.
 
-    ``penalty``, of shape (n_outputs,), is the curvature of an average row. So a precision in this
-    tiling counts rows.
+    `grown` then loosens those that may move. ``penalty``, of shape (n_outputs,), is the curvature
+    of an average row. So a precision in this tiling counts rows.
     """
     old, posterior = tiles.tilings, tiles.posterior
     assert posterior
