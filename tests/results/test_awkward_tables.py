@@ -127,3 +127,20 @@ def test_a_classifiers_claims_hold_on_new_rows(kind, loss):
     assert_matches_a_constant(kind, true_loss, log_loss(y_new, np.full(N_NEW, rate)))
     assert is_honest(kind, model.validation_["log_loss"], true_loss)
     assert probabilities.mean() == pytest.approx(rate, rel=0.1)
+
+
+@pytest.mark.parametrize("share", [0.05, 0.3])
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_very_common_row_is_learned_validated_and_covered(share, seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(30_000, 4))
+    y = 5 + X[:, 0] + np.sin(2 * X[:, 1]) + rng.normal(size=len(X))
+    is_idle = rng.random(len(X)) < share
+    X[is_idle], y[is_idle] = 0, 0
+    model = ELMRegressor(random_state=seed).fit(X[:20_000], y[:20_000])
+    X, y, is_idle = X[20_000:], y[20_000:], is_idle[20_000:]
+    assert model.validation_["rmse"] == pytest.approx(np.std(model.predict(X) - y), rel=0.1)
+    low, high = model.predict_interval(X, coverage=COVERAGE).T
+    is_covered = (low <= y) & (y <= high)
+    assert is_covered[is_idle].all()
+    assert is_covered[~is_idle].mean() == pytest.approx(COVERAGE, abs=0.05)

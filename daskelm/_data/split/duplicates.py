@@ -30,6 +30,10 @@ _MAX_AMBIGUOUS_SHARE = 0.2
 # pairs of rows. It is below 1, since columns are seldom independent.
 _MIN_SHARE_BY_CHANCE = 0.5
 MAX_SHARE_OF_ONE_ROW = 0.5 / N_FOLDS  # A row that fills half a fold will recur in new data too.
+# So will a row that fills this share of the table, if it also has many times the copies of a
+# typical row. Held out whole, that one row would decide what validation finds.
+_MIN_RECURRING_SHARE = 0.002
+_MIN_RECURRING_RATIO = 10
 _MAX_CHECKED_COLUMNS = 64  # Further columns could only make a coincidence less likely.
 _FOLD_SEED_OFFSET = 3  # This keeps the hash for folds apart from the other hashes of a row.
 
@@ -132,12 +136,16 @@ class FoldKeys:
         that as a rule multiplying the targets by a constant moves no row to another fold.
     hashes, numbers
         The sorted hashes of the rows that have consecutive numbers, and those numbers.
+    recurring
+        The hashes of rows that are so common that new data will have them too, such as the zeros
+        of an idle machine. They are no copies, so their keys follow from their positions.
     """
 
     seed: int
     with_targets: bool
     hashes: Ints
     numbers: Ints
+    recurring: Ints
 
     @classmethod
     def of(
@@ -152,18 +160,25 @@ class FoldKeys:
         hashes, first_rows, inverse = np.unique(
             _row_hashes(sample, seed, with_targets), return_index=True, return_inverse=True
         )
-        if np.bincount(inverse, repeats).max() > max(MAX_SHARE_OF_ONE_ROW * repeats.sum(), 1):
+        counts = np.bincount(inverse, repeats)
+        if counts.max() > max(MAX_SHARE_OF_ONE_ROW * counts.sum(), 1):
             return None
+        typical_count = np.median(counts[inverse])
+        min_count = max(_MIN_RECURRING_SHARE * counts.sum(), _MIN_RECURRING_RATIO * typical_count)
+        recurring = hashes[(counts >= min_count) & (sample.position is not None)]
         strata = strata[first_rows]
         rarest = np.sort(np.argsort(_occurrences(strata), kind="stable")[:MAX_BALANCED])
         ranks = np.argsort(np.argsort(strata[rarest], kind="stable"))
-        return cls(seed, with_targets, hashes[rarest], ranks.astype(np.uint64))
+        return cls(seed, with_targets, hashes[rarest], ranks.astype(np.uint64), recurring)
 
     def mark(self, block: Block) -> Block:
         """Return the block, whose X must be numeric, with each row's ``fold_key`` set."""
         hashes = _row_hashes(block, self.seed, self.with_targets)
         places = pd.Index(self.hashes).get_indexer(hashes)
-        return replace(block, fold_key=np.where(places < 0, hashes, self.numbers[places]))
+        keys = np.where(places < 0, hashes, self.numbers[places])
+        if (recurs := np.isin(hashes, self.recurring)).any():
+            keys[recurs] = mix(block.positions[recurs].astype(np.uint64), self.seed)
+        return replace(block, fold_key=keys)
 
 
 def _row_hashes(block: Block, seed: int, with_targets: bool) -> Ints:

@@ -169,6 +169,7 @@ class Residuals:
             best = best_inverse_dispersion(predictions, residuals, weights)
             inverse_dispersion[is_whole] = best[is_whole]
         elif scales is None:
+            residuals = _without_ties(residuals)
             power_law = best_power_law(predictions, residuals, weights, n_independent)
         has_many_zeros = (Y.min(axis=0) == 0) & (np.mean(Y == 0, axis=0) >= _NEAR_ZERO)
         empty = cls(
@@ -430,6 +431,17 @@ def rows_to_keep(n_outputs: int) -> int:
 def _are_whole(Y: Floats) -> Bools:
     is_whole = np.isclose(Y.round(), Y, rtol=COUNT_ROUNDING, atol=0)
     return np.all(is_whole & (np.abs(Y) < _MAX_WHOLE_TARGET), axis=0)
+
+
+def _without_ties(residuals: Floats) -> Floats:
+    """Return the residuals with a little noise added to those that several rows have.
+
+    Many equal rows would otherwise get an interval of no width. That would miss their target once
+    the model has moved a little, by learning the validation rows.
+    """
+    is_tied = pd.DataFrame(residuals).duplicated(keep=False).to_numpy()[:, None]
+    noise = np.random.default_rng(1).uniform(-1, 1, residuals.shape)
+    return residuals + np.where(is_tied, _MIN_ERROR * np.abs(residuals).mean(axis=0) * noise, 0)
 
 
 def _effective_share(residuals: Floats, weights: Floats, clusters: Ints | None) -> float:
