@@ -35,7 +35,7 @@ from daskelm._model.results.error_scale import LevelSpreads
 from daskelm._model.results.intervals import Residuals, rows_to_keep
 from daskelm._terms.base import Term
 from daskelm._terms.dense.start import AMPLE_ROWS_PER_WEIGHT
-from daskelm._terms.dense.working_targets import MAX_TRIAL_INPUTS
+from daskelm._terms.dense.trials import MAX_TRIAL_INPUTS
 
 # With many outputs, fewer validation rows are used.
 _MAX_SCORES = 1_000_000

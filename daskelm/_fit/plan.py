@@ -44,15 +44,14 @@ from daskelm._terms.dense.builders import (
     AutomaticBuilder,
     FrozenBuilder,
     LinearBuilder,
-    RandomBuilder,
     layer_builder,
 )
 from daskelm._terms.dense.builders.adaptive import ADAPTIVE_ROWS
 from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.readout.solver import ProblemSize
-from daskelm._terms.dense.stage import TRIAL_LAYER, DenseStage, choose_solver, least_size
-from daskelm._terms.dense.working_targets import MAX_TRIAL_INPUTS
+from daskelm._terms.dense.stage import DenseStage, choose_solver, least_size
+from daskelm._terms.dense.trials import MAX_TRIAL_INPUTS, trial_layer
 from daskelm._terms.registry import STAGES
 from daskelm._terms.rows import MAX_VALIDATION_ROWS, SampleShares, values_per_row
 from daskelm._terms.stage import Stage, TableFacts, is_sure_gain
@@ -328,7 +327,7 @@ def _needs_no_neurons(table: TrainingTable, seed: int) -> bool:
         return True
     rows = np.r_[np.flatnonzero(is_event), np.flatnonzero(~is_event)[:_MAX_OTHER_ROWS]]
     is_event, folds = is_event[rows], PredefinedSplit(np.arange(len(rows)) % N_FOLDS)
-    layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, table.columns, None).layer
+    layer = trial_layer(table, table.columns, seed)
     H = layer(sample.X[rows]).toarray()
 
     def held_out_losses(features: Floats) -> Floats:

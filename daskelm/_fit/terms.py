@@ -38,8 +38,8 @@ from daskelm._terms.dense.hidden_layer import Features
 from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.stage import as_plain_ridge, size_of
 from daskelm._terms.dense.term import Dense, dense_of, shifted
+from daskelm._terms.dense.trials import WorkingTargets
 from daskelm._terms.dense.validation import validate_plain_elm
-from daskelm._terms.dense.working_targets import WorkingTargets
 from daskelm._terms.rows import (
     RowsInMemory,
     TrainingRows,

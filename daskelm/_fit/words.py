@@ -45,10 +45,8 @@ from daskelm._math.arrays import Bools, Floats
 from daskelm._math.losses.base import Loss
 from daskelm._model.model import Model
 from daskelm._model.support import column_ranges
-from daskelm._terms.dense.builders import RandomBuilder
 from daskelm._terms.dense.hidden_layer import Scorer
-from daskelm._terms.dense.stage import TRIAL_LAYER
-from daskelm._terms.dense.working_targets import MAX_TRIAL_INPUTS
+from daskelm._terms.dense.trials import SmallELM
 from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, is_sure_gain
 
 _MAX_SAMPLE_ROWS = 300_000
@@ -67,7 +65,6 @@ _MIN_ROWS = 50
 # average.
 _MIN_NAMES = 40
 _MAX_ROWS_PER_NAME = 100
-_TRIAL_PENALTY = 10  # on the summed error of the small layer that tries whether a text helps
 
 
 def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None) -> TrainingTable:
@@ -81,7 +78,7 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
         return table
     rows = _with_working_targets(table.examples.block, table.classes, loss)
     transform = loss.ridge_transform(rows.y, rows.weights)
-    others = _SmallELM(table, rows.weights[:VALIDATION_ROWS], seed)
+    others = SmallELM(table, rows.weights[:VALIDATION_ROWS], seed)
     y = transform(rows.y[:VALIDATION_ROWS])
     y = y.clip(*_usual_range(y, loss))
     predict = partial(_predict_by, others.scorer(y), table.columns)
@@ -121,34 +118,6 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
         return words if is_sure_gain(gains, SURE_GAIN_AMONG_MANY) else None
 
     return table.with_words(tuple(filter(None, on_threads(helpful_words, range(len(candidates))))))
-
-
-class _SmallELM:
-    """Ridge on a small random layer, for the first of a table's examples, with these weights."""
-
-    def __init__(self, table: TrainingTable, weights: Floats, seed: int) -> None:
-        columns = replace(table.columns, monotone={})
-        layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, columns, None).layer
-        self._layer = replace(layer, linear=layer.n_linear <= MAX_TRIAL_INPUTS)
-        self._shares = weights / weights.sum()
-        H = self._layer(table.numeric_examples.X[: len(weights)]).toarray()
-        self._means = self._shares @ H
-        self._H = H - self._means
-        weighted = self._H.T * (weights / weights.mean())
-        with one_core():  # This matrix turns any targets into their ridge coefficients.
-            gram = weighted @ self._H + _TRIAL_PENALTY * np.eye(self._layer.width)
-            self._to_coef = np.linalg.inv(gram) @ weighted
-        self._leverages = np.vecdot(self._H, self._to_coef.T)[:, None]
-
-    def scorer(self, y: Floats) -> Scorer:
-        """Return the model of these targets, of shape (n_rows, n_outputs)."""
-        coef = self._to_coef @ y
-        return Scorer(self._layer, coef, self._shares @ y - self._means @ coef)
-
-    def residuals(self, y: Floats) -> Floats:
-        """Return the leave-one-out residuals of these targets."""
-        y = y - self._shares @ y
-        return (y - self._H @ (self._to_coef @ y)) / (1 - self._leverages)
 
 
 def _predict_by(scorer: Scorer, columns: Columns, block: Block) -> Floats:

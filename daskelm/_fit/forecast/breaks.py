@@ -24,7 +24,7 @@ from daskelm._fit.forecast.normalise import Normalisation
 from daskelm._fit.forecast.panel import Panel
 from daskelm._math.arrays import Bools, Floats
 from daskelm._terms.dense.hidden_layer import Layer
-from daskelm._terms.dense.working_targets import TRIAL_ROWS
+from daskelm._terms.dense.trials import TRIAL_ROWS
 from daskelm._terms.series.forecaster import ridge
 from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, is_sure_gain
 

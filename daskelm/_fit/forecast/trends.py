@@ -18,10 +18,8 @@ from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import one_core
 from daskelm._data.split.splitters import EvalSetSplit, ForwardSplit, Splitter, segments
 from daskelm._data.table import TrainingTable
-from daskelm._terms.dense.builders import RandomBuilder
 from daskelm._terms.dense.builders.adaptive import standardised_targets, trial_errors
-from daskelm._terms.dense.stage import TRIAL_LAYER
-from daskelm._terms.dense.working_targets import TRIAL_ROWS
+from daskelm._terms.dense.trials import TRIAL_ROWS, trial_layer
 from daskelm._terms.stage import is_sure_gain
 
 # From this rank correlation with the time on, a column's values will not recur.
@@ -59,9 +57,7 @@ def with_trends(
         return columns
     both = standardised_targets(Block.concatenate([sample, later]), table.classes)
     choices = [replace(columns, trends=dict.fromkeys(tied, trend)) for trend in (False, True)]
-    layers = (
-        RandomBuilder(TRIAL_LAYER, seed).build(scan, choice, None).layer for choice in choices
-    )
+    layers = (trial_layer(table, choice, seed) for choice in choices)
     with one_core():
         errors = [trial_errors(layer, both, len(sample)).sum() for layer in layers]
     return choices[int(errors[1] < (1 - CLEAR_GAIN) * errors[0])]

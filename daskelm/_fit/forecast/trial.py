@@ -34,11 +34,9 @@ from daskelm._fit.forecast.timing import Timing
 from daskelm._fit.forecast.trends import CLEAR_GAIN
 from daskelm._fit.settings import Settings
 from daskelm._math.arrays import Floats, Ints, sums_by_group
-from daskelm._terms.dense.builders import RandomBuilder
 from daskelm._terms.dense.hidden_layer import Layer, Scorer
 from daskelm._terms.dense.neurons import MAX_DENSE_INPUTS
-from daskelm._terms.dense.stage import TRIAL_LAYER
-from daskelm._terms.dense.working_targets import TRIAL_ROWS
+from daskelm._terms.dense.trials import TRIAL_ROWS, trial_layer
 from daskelm._terms.series.forecaster import ridge
 from daskelm._terms.series.index import SeriesIndex, names_of
 from daskelm._terms.series.mixture import Coupling
@@ -66,7 +64,7 @@ def choose_normalisation(
     # no smoothers to follow the levels.
     if table.has_few_events or table.columns.width > MAX_DENSE_INPUTS or not timing.tries_states:
         return plain, ()
-    layer = RandomBuilder(TRIAL_LAYER, seed).build(table.scan, table.columns, None).layer
+    layer = trial_layer(table, table.columns, seed)
     best = replace(plain, grid=panel.grid)
     breaks: tuple[float, ...] = ()
     with one_core():

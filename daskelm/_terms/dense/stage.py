@@ -27,7 +27,7 @@ from daskelm._data.split.splitters import InterleavedPeriods, KFold, Splitter
 from daskelm._data.table import TrainingTable
 from daskelm._math.losses.base import Loss
 from daskelm._terms.cost import Cost
-from daskelm._terms.dense.builders import FrozenBuilder, LayerBuilder, RandomBuilder
+from daskelm._terms.dense.builders import FrozenBuilder, LayerBuilder
 from daskelm._terms.dense.hidden_layer import Features, Layer
 from daskelm._terms.dense.options import LayerOptions, ReadoutOptions
 from daskelm._terms.dense.readout.elastic_net import ElasticNet
@@ -37,11 +37,10 @@ from daskelm._terms.dense.ridge.ridge import Ridge
 from daskelm._terms.dense.ridge.spectrum import decompose
 from daskelm._terms.dense.start import RidgeStart, summarised_share
 from daskelm._terms.dense.term import Dense
-from daskelm._terms.dense.working_targets import WorkingTargets
+from daskelm._terms.dense.trials import WorkingTargets, trial_layer
 from daskelm._terms.rows import SplitRows, TrainingRows
 from daskelm._terms.stage import TableFacts
 
-TRIAL_LAYER = LayerOptions(200)  # 200 neurons, for the small fits that come before the real one
 # This is the measured time to shape a layer on a full sample. Its unit is the time to make one
 # entry of H.
 _SHAPING_WORK = 5e8
@@ -112,14 +111,14 @@ class DenseStage:
 
         They may need a small fit. That uses a random layer, unless the user gave a fitted one.
         """
-        is_frozen = isinstance(self.builder, FrozenBuilder)
-        builder = self.builder if is_frozen else RandomBuilder(TRIAL_LAYER, self.seed)
 
-        def trial_layer(columns: Columns) -> Layer:
-            return builder.build(table.scan, columns, None).layer
+        def make_layer(columns: Columns) -> Layer:
+            if isinstance(self.builder, FrozenBuilder):
+                return self.builder.features.layer
+            return trial_layer(table, columns, self.seed)
 
         loss = self.options.objective
-        return WorkingTargets.fit(sample, loss, table.columns, trial_layer)
+        return WorkingTargets.fit(sample, loss, table.columns, make_layer)
 
     def build_layer(
         self, table: TrainingTable, roles: Roles, targets: WorkingTargets | None

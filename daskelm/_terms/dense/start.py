@@ -40,13 +40,13 @@ from daskelm._terms.dense.ridge.ridge import (
     summarise_by_segment,
 )
 from daskelm._terms.dense.ridge.spectrum import Spectrum, decompose
-from daskelm._terms.dense.validation import left_out, leverage
-from daskelm._terms.dense.working_targets import (
+from daskelm._terms.dense.trials import (
     MAX_LEVERAGE,
     MAX_TRIAL_INPUTS,
     TRIAL_ROWS,
     WorkingTargets,
 )
+from daskelm._terms.dense.validation import left_out, leverage
 from daskelm._terms.rows import MAX_VALIDATION_ROWS, RowsInMemory, TrainingRows, share_of
 from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, is_sure_gain
 

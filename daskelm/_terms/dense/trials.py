@@ -1,10 +1,11 @@
-"""Working targets, on which least squares gives about the fit that the real loss would.
+"""Trials: small fits to a sample of the rows, which come before the real fit and guide it.
 
-Two steps minimise squared error, whatever the loss: *shaping* a hidden layer, which adapts its
-neurons to a sample's targets, and the ridge regression on which the model's further terms are
-built. Their working targets are without any offsets, on the scale of the link function, with
-outliers pulled in for Huber's loss, and without the effects of columns that have a monotone
-constraint.
+Two of them, `Pilot` and `MainEffects`, serve the *working targets*, on which least squares gives
+about the fit that the real loss would. Two steps minimise squared error, whatever the loss:
+*shaping* a hidden layer, which adapts its neurons to a sample's targets, and the ridge regression
+on which the model's further terms are built.
+Their working targets are without any offsets, on the scale of the link function, with outliers
+pulled in for Huber's loss, and without the effects of columns that have a monotone constraint.
 
 A `Block` holds some rows' X, y and weights, and any offsets as its ``base``. H is a layer's output,
 whose *linear columns* are the standardised inputs themselves.
@@ -19,19 +20,56 @@ from daskelm._data.columns.columns import Columns
 from daskelm._data.offsets import without_base
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.runtime import one_core
+from daskelm._data.table import TrainingTable
 from daskelm._math.arrays import Floats, Matrix, dense
 from daskelm._math.losses.base import Loss
 from daskelm._math.losses.regression import Huber
+from daskelm._terms.dense.builders import RandomBuilder
 from daskelm._terms.dense.hidden_layer import Layer, Scorer
+from daskelm._terms.dense.options import LayerOptions
 from daskelm._terms.stage import n_curve_pieces
 
-# A trial is a small fit that comes before the real one. It uses at most this many rows.
 TRIAL_ROWS = 10_000
+_TRIAL_LAYER = LayerOptions(n_neurons=200)
 MAX_TRIAL_INPUTS = 300  # With more linear columns, a trial would no longer be quick.
 MAX_LEVERAGE = 0.99  # Otherwise a row that a fit nearly interpolates would get a huge score.
-# These limit the hidden layers of this file's two trials, `Pilot` and `MainEffects`.
+# These limit the hidden layers of `Pilot` and `MainEffects`, which may be the user's own.
 _MAX_NEURONS = 300
 _MAX_LINEAR_COLUMNS = 500
+_SMALL_ELM_PENALTY = 10  # on the summed squared error
+
+
+def trial_layer(table: TrainingTable, columns: Columns, seed: int) -> Layer:
+    """Return a small random layer for a scanned table, which reads it by these columns."""
+    return RandomBuilder(_TRIAL_LAYER, seed).build(table.scan, columns, None).layer
+
+
+class SmallELM:
+    """Ridge on a small random layer, for the first of a table's examples, with these weights."""
+
+    def __init__(self, table: TrainingTable, weights: Floats, seed: int) -> None:
+        columns = replace(table.columns, monotone={})
+        layer = trial_layer(table, columns, seed)
+        self._layer = replace(layer, linear=layer.n_linear <= MAX_TRIAL_INPUTS)
+        self._shares = weights / weights.sum()
+        H = self._layer(table.numeric_examples.X[: len(weights)]).toarray()
+        self._means = self._shares @ H
+        self._H = H - self._means
+        weighted = self._H.T * (weights / weights.mean())
+        with one_core():  # This matrix turns any targets into their ridge coefficients.
+            gram = weighted @ self._H + _SMALL_ELM_PENALTY * np.eye(self._layer.width)
+            self._to_coef = np.linalg.inv(gram) @ weighted
+        self._leverages = np.vecdot(self._H, self._to_coef.T)[:, None]
+
+    def scorer(self, y: Floats) -> Scorer:
+        """Return the model of these targets, of shape (n_rows, n_outputs)."""
+        coef = self._to_coef @ y
+        return Scorer(self._layer, coef, self._shares @ y - self._means @ coef)
+
+    def residuals(self, y: Floats) -> Floats:
+        """Return the leave-one-out residuals of these targets."""
+        y = y - self._shares @ y
+        return (y - self._H @ (self._to_coef @ y)) / (1 - self._leverages)
 
 
 @dataclass(frozen=True)
@@ -50,14 +88,14 @@ class WorkingTargets:
 
     @classmethod
     def fit(
-        cls, sample: Block, loss: Loss, columns: Columns, trial_layer: Callable[[Columns], Layer]
+        cls, sample: Block, loss: Loss, columns: Columns, make_layer: Callable[[Columns], Layer]
     ) -> "WorkingTargets":
-        """Fit the transform to a random sample. ``trial_layer`` builds a layer on given columns."""
+        """Fit the transform to a random sample. ``make_layer`` builds a layer on given columns."""
         residuals = without_base(sample, loss)
         targets = cls(loss, loss.ridge_transform(residuals.y, residuals.weights))
 
         def small_layer(columns: Columns) -> Layer:
-            layer = trial_layer(columns).with_first_neurons(_MAX_NEURONS)
+            layer = make_layer(columns).with_first_neurons(_MAX_NEURONS)
             return replace(layer, linear=0 < layer.n_linear <= _MAX_LINEAR_COLUMNS, dtype="float64")
 
         sample = sample.weighted()[:TRIAL_ROWS]
