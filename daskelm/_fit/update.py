@@ -116,7 +116,7 @@ def update(old: Model, rows: Rows, settings: Settings, seed: int) -> Model:
     # The weights of words in text columns are updated last. The terms have thus learned from scores
     # of texts that those weights had not seen, as they will be in a prediction.
     if old.is_updatable:
-        model = with_updated_words(model, table.rows, seed)
+        model = with_updated_words(model, table.rows, model.n_rows - old.n_rows, seed)
     return replace(model, n_passes=current_journal().n_passes, provenance=old.provenance.updated())
 
 

@@ -31,7 +31,7 @@ from daskelm._data.columns.targets import Classes, class_codes
 from daskelm._data.columns.word_neurons import WordNeurons, folds_of
 from daskelm._data.offsets import with_base, without_base
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.hashing import mix
+from daskelm._data.rows.hashing import mix, uniform
 from daskelm._data.rows.progress import note
 from daskelm._data.rows.rows import Rows
 from daskelm._data.rows.runtime import on_threads, one_core
@@ -91,7 +91,7 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
     n_bytes = sum(np.asarray(pc.binary_length(each.spellings))[each.rows].sum() for each in cells)
     n_rows = min(_MAX_SAMPLE_ROWS, int(_MAX_SAMPLE_BYTES * len(sample) / max(n_bytes, 1)))
     if has_free_text and len(sample) < min(n_rows, table.n_rows or 0):
-        sample = _text_sample(table.rows, candidates, n_rows, seed, predict)
+        sample = _text_sample(table.rows, table.n_rows or 0, candidates, n_rows, seed, predict)
         sample = _with_working_targets(sample, table.classes, loss)
     else:
         predictions = predict(table.examples.block)
@@ -151,11 +151,18 @@ def _candidates(table: TrainingTable) -> list[int]:
 
 
 def _text_sample(
-    rows: Rows, columns: list[int], n_rows: int, seed: int, predict: Callable[[Block], Floats]
+    rows: Rows,
+    n_weighted: int,
+    columns: list[int],
+    n_rows: int,
+    seed: int,
+    predict: Callable[[Block], Floats],
 ) -> Block:
-    """Return random rows, with only these columns of X and with predictions, by one pass."""
-    # Only twice the expected share is predicted. If most rows have no weight, the sample is short.
-    share = 2 * n_rows / (rows.n_rows or 1)
+    """Return ``n_rows`` random rows of the ``n_weighted`` that have weight, by one pass.
+
+    They have only these columns of X, and predictions.
+    """
+    share = 2 * n_rows / n_weighted  # Twice the expected share is enough to choose from.
     shared = columns, n_rows, share, seed, predict
     return replace(rows, saving="never").reduce("words", _sample_block, *shared).block
 
@@ -170,13 +177,12 @@ def _sample_block(
 ) -> Sample | None:
     """Return a block's candidates for `_text_sample`, drawn from a ``share`` of its rows."""
     block = replace(block, position=block.positions).weighted()
-    keys = mix(block.position.astype(np.uint64), seed)
-    is_drawn = keys <= share * np.iinfo(np.uint64).max
+    is_drawn = uniform(block.position, seed) <= share
     if not is_drawn.any():
         return None
     block = block[is_drawn]
     block = replace(block, X=block.X.iloc[:, columns], incumbent=predict(block))
-    return Sample.of(n_rows, keys[is_drawn], block)
+    return Sample.of(n_rows, mix(block.position.astype(np.uint64), seed), block)
 
 
 def _with_working_targets(rows: Block, classes: Classes | None, loss: Loss) -> Block:
@@ -285,14 +291,19 @@ def _ridge(
     return flat.reshape(gradient.shape)
 
 
-def with_updated_words(model: Model, rows: Rows, seed: int) -> Model:
-    """Return the model with its words' weights solved on new rows, with the old as their prior."""
+def with_updated_words(model: Model, rows: Rows, n_weighted: int, seed: int) -> Model:
+    """Return the model with its words' weights solved on new rows, with the old as their prior.
+
+    ``n_weighted`` of the rows have weight.
+    """
     columns = model.columns
     if not columns.words or columns.words[0].n_outputs != model.n_outputs:
         return model  # Once an update has added a class, the words keep scoring the earlier ones.
     text_columns = [words.column for words in columns.words]
     predict = partial(_expected_targets, model.for_prediction())
-    sample = _text_sample(rows.numbered(), text_columns, _MAX_UPDATE_ROWS, seed, predict)
+    sample = _text_sample(
+        rows.numbered(), n_weighted, text_columns, _MAX_UPDATE_ROWS, seed, predict
+    )
     expected = sample.incumbent
     if not model.classes:
         expected = _with_working_targets(replace(sample, y=expected), None, model.loss).y

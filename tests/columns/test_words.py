@@ -326,3 +326,20 @@ def test_huber_keeps_a_strong_word_of_few_rows():
     X["size"], y = size, effect / 4 + 3 * size + 8 * is_rare + rng.normal(0, 0.3, 5000)
     model = ELMRegressor(loss="huber", random_state=0).fit(X[:4000], y[:4000])
     assert abs(np.mean((model.predict(X) - y)[4000:][is_rare[4000:]])) < 2
+
+
+def test_an_update_finds_its_few_weighted_texts_among_many_without_weight(monkeypatch):
+    monkeypatch.setattr("daskelm._fit.words._MAX_UPDATE_ROWS", 50)
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=20_000) * 1.0
+    fillers = rng.integers(300, size=(len(y), 8))
+    texts = [
+        f"{'good' if v else 'bad'} w{' w'.join(map(str, f))}"
+        for v, f in zip(y, fillers, strict=True)
+    ]
+    X = pd.DataFrame({"text": texts})
+    model = ELMRegressor(random_state=0).fit(X[:1000], y[:1000])
+    before = model._model.columns.words[0].precision.sum()
+    model.partial_fit(X, y, sample_weight=np.arange(len(y)) % 500 == 0)
+    # Each row has features of unit length.
+    assert model._model.columns.words[0].precision.sum() - before == pytest.approx(40)
