@@ -7,7 +7,9 @@ the user gave beside X, y and the weights, such as "time".
 
 A model is a hidden layer with its read-out, perhaps followed by *sparse terms*, which look their
 weights up in tables such as *tiles*, the cells of grids. The plan has one of its ``stages`` for
-each of those.
+each of those, and its ``roles`` say which rows train and which validate. An *adaptive* layer has
+neurons that are learned from the targets of some sampled rows, its ``shaping_rows``. A fit with a
+time has a ``timing``, whose ``cuts`` are the times at which its backtests begin.
 """
 
 import warnings
@@ -52,7 +54,8 @@ def first_plan(
     _check_offset(rows, settings)
     rows = _with_declared_series(rows, settings)
     if settings.wants_sparse_terms:
-        rows = rows.numbered()  # Samples go by position. This takes a pass if nothing has counted.
+        # Their samples are drawn by row number. This takes a pass if the rows are not yet counted.
+        rows = rows.numbered()
     table = TrainingTable.of(
         rows,
         settings.labelling,
@@ -105,8 +108,9 @@ def final_plan(
     if "time" in table.rows.metadata:
         table, timing = timed(table, settings, layer_seed)
         _check_monotone_series(timing, table.columns)
-    elif table.eval_set:
-        table = replace(table, columns=with_trends(table, EvalSetSplit(), layer_seed, False))
+    elif table.eval_set:  # If its times are later ones, no neuron may read them.
+        columns = with_trends(table, EvalSetSplit(), layer_seed, has_states=False)
+        table = replace(table, columns=columns)
     if reads_words and not max_blocks:
         table = with_words(table, loss, layer_seed, timing.cuts if timing else None)
         # A text is kept only if a bag-of-words model of it was found to help.
@@ -144,6 +148,7 @@ def _check_validation_options(rows: Rows, settings: Settings, frozen: Features |
     if "groups" in rows.metadata and rows.eval_set:
         raise OptionError("Give only one of `groups` and `eval_set`.")
     are_dependent = "groups" in rows.metadata or "time" in rows.metadata or rows.eval_set
+    # With a ``neuron_step``, the number of neurons is chosen by leave-one-out, in such steps.
     if are_dependent and (options.criterion in ("loo", "gcv") or options.neuron_step):
         name = "neuron_step" if options.neuron_step else f"criterion={options.criterion!r}"
         raise OptionError(
@@ -217,7 +222,7 @@ def _with_constraints(table: TrainingTable, settings: Settings) -> TrainingTable
 
 
 def _check_monotone_series(timing: Timing, columns: Columns) -> None:
-    """Refuse a constraint on the time or the series, whose levels go wherever the targets do."""
+    """Refuse a constraint on the time or the series, since each series' baseline moves freely."""
     if clashes := columns.monotone.keys() & {*timing.series, timing.axis.column}:
         raise UserError(
             f"Column {columns.name(min(clashes))!r} is the time or names a series, so it cannot "
@@ -252,7 +257,8 @@ def _with_series_in_any_case(table: TrainingTable, settings: Settings) -> Traini
     for column in sorted(columns.categories.keys() & series):
         tally, category = scan.tallies.items[column], columns.categories[column]
         if not are_identifiers(tally.words):
-            row_weight, n_indicators = scan.moments.min_weight, category.n_common
+            row_weight = scan.moments.min_weight
+            n_indicators = category.n_common  # So many of its levels have a one-hot input.
             any_case = fit_category(tally, row_weight, True, n_indicators, case_sensitive=False)
             candidate = replace(columns, encoders=columns.encoders | {column: any_case})
             if not any_case.merged or n_series_times(candidate) == n_series_times(columns):

@@ -248,7 +248,9 @@ def _word_scores(texts: Value, neurons: WordNeurons) -> Value:
     word = vocabulary.words[0]
     texts = texts.apply("RegexFullMatch", pattern=_MISSING_TEXT).choose(_EMPTY_TEXT, texts)
     texts = texts.apply("Concat", np.array([[f"{word} {word}"]], object), axis=0)
-    rows, features = _occurrences(_lower_case_like(vocabulary.words, texts), vocabulary.phrases())
+    rows, features = _occurrences(
+        _lower_case_like(vocabulary.words, texts), vocabulary.feature_names()
+    )
     # A feature counts once in a row, however often it occurs.
     distinct = (rows * len(vocabulary) + features).apply("Unique")
     rows = (distinct / len(vocabulary)).expand(1)

@@ -180,6 +180,7 @@ def count_up_to(values: Value, edges: np.ndarray) -> Value:
 
 def trimmed(texts: Value) -> Value:
     """Return a column of texts, of shape (n_rows, 1), without their outer spaces."""
+    # Splitting at whitespace first strips it from both ends, and here makes no cut after that.
     return _with_one_more(texts).apply("StringSplit", maxsplit=0).apply("Slice", [0], [-1])
 
 
@@ -193,7 +194,7 @@ def lower_case(texts: Value, only_ascii: bool) -> Value:
 
 
 def _with_one_more(texts: Value) -> Value:
-    """Return the texts flat and with a word appended, since string operators refuse empty input."""
+    """Return the texts flat and with one more, since splitting and lower-casing need a row."""
     return texts.reshape(-1).apply("Concat", np.array(["word"], object), axis=0)
 
 

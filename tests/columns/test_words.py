@@ -67,9 +67,9 @@ def test_features_are_scikit_learns_tf_idf():
     vocabulary = Vocabulary.of(pa.array(texts), 10**6)
     reference = TfidfVectorizer(ngram_range=(1, 2), min_df=2, binary=True)
     expected = reference.fit_transform(texts)
-    order = [reference.vocabulary_[phrase] for phrase in vocabulary.phrases()]
+    order = [reference.vocabulary_[phrase] for phrase in vocabulary.feature_names()]
     assert len(order) == expected.shape[1]
-    halved_pairs = [0.5 if " " in phrase else 1 for phrase in vocabulary.phrases()]
+    halved_pairs = [0.5 if " " in phrase else 1 for phrase in vocabulary.feature_names()]
     np.testing.assert_allclose(
         vocabulary.features(pa.array(texts)).toarray(),
         normalize(expected[:, order].toarray() * halved_pairs),

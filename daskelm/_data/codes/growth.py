@@ -1,11 +1,14 @@
 """Giving an axis more codes when a fitted model is updated with new rows.
 
 An *axis* turns a column's values into small whole numbers called *codes*, by which the model looks
-up weights in tables. Its ``part`` says what it codes: a category's level, a number's quantile bin,
-a date, or a part of the calendar. New levels, new *identifiers* (whole numbers that name users or
-the like), and values above the training range get new codes after the old ones. Every old code
-keeps its meaning, and so its weights. Bins are numbered upwards from 0, so none can be added below
-the training range.
+up weights in tables. Its ``part`` says what it codes: a category's "level", the quantile bin of a
+number's "value" or of a time's "date", or a part of the calendar. `RANKED_PARTS` has for each
+binned part the function that takes it from a column.
+
+New levels, new *identifiers* (whole numbers that name users or the like), and values above the
+training range get new codes after the old ones. Every old code keeps its meaning, and so its
+weights. Levels and identifiers that are still unseen share the code 0. Bins are numbered upwards
+from 0, so none can be added below the training range.
 """
 
 from collections.abc import Mapping
@@ -55,7 +58,6 @@ class Growth:
             values = np.r_[axis.values_by_code, new_values]
             return Identifiers.of(axis.column, values[: max_codes - 1])
         if axis.part == "level":
-            # Code 0 is for the levels that are still unseen.
             n_codes = len(self.columns.categories[axis.column].levels) + 1
             return replace(axis, n_codes=min(n_codes, max_codes))
         if axis.part in ("value", "date") and self.exceeds_range(axis.column):

@@ -34,8 +34,10 @@ class WordNeurons:
         The position of the column of text in X.
     weights : array of shape (n_features, n_outputs)
         The ridge weights that score new rows, which are the mean of the folds' weights.
-    max_residuals, units : arrays of shape (n_outputs,)
-        The magnitude to which an update clips its residuals, and the units of those and the scores.
+    units : array of shape (n_outputs,)
+        The standard deviations by which the targets were divided, or ones for classes.
+    max_residuals : array of shape (n_outputs,)
+        When new rows update the weights, their residuals are clipped to this many ``units``.
     score_range : array of shape (2, n_outputs)
         The usual range of the training rows' scores, to which new ones are clipped. A very short
         text can have an extreme score without being stronger evidence.
@@ -73,7 +75,7 @@ class WordNeurons:
         """Return the scores, of shape (n_rows, n_outputs), of a column of texts.
 
         ``block`` holds the same rows. During a fit, their groups, positions in the table and times
-        decide which of the `fold_weights` score them.
+        decide which of the `fold_weights` score them. Only training rows have a ``position``.
         """
         cells = Cells.of(column)  # It has the distinct texts, and each row's index into them.
         require_short(cells.spellings, str(column.name))
@@ -95,8 +97,8 @@ class WordNeurons:
         sizes = self.vocabulary.idf * np.sqrt(self.vocabulary.frequencies)
         effects = sign * self.weights[:, output] * sizes
         order = np.argsort(-effects, kind="stable")[:count]
-        phrases = self.vocabulary.phrases()
-        return [phrases[feature] for feature in order if effects[feature] > 0]
+        names = self.vocabulary.feature_names()
+        return [names[feature] for feature in order if effects[feature] > 0]
 
     def check(self, n_columns: int) -> None:
         """Raise a ValueError unless what a file held is consistent, for an X of ``n_columns``."""

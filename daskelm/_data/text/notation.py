@@ -106,7 +106,8 @@ class Notation:
             if not is_plain.any() or matches(cells.spellings, ",").any():
                 to_read |= numerals
             elif is_ambiguous.any():
-                plain, ambiguous = (cells.spellings[m.argmax()] for m in (is_plain, is_ambiguous))
+                plain = cells.spellings[is_plain.argmax()]
+                ambiguous = cells.spellings[is_ambiguous.argmax()]
                 warnings.warn(
                     f"Training had decimal commas, but beside {plain} the point of {ambiguous} is "
                     "read as a decimal mark.",

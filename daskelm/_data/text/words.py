@@ -36,7 +36,7 @@ UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]"
 _MAX_UNSPACED_WORDS = 8000  # An ONNX graph needs an operator for each.
 MIN_ROWS = 2  # A word from a single row teaches nothing, and might be a person's name.
 _PAIR_WEIGHT = 0.5  # Pairs are many and rare, and at full weight would drown the words.
-MIN_PROSE_BYTES = 50  # Texts of this length are sentences, and not names.
+MIN_PROSE_BYTES = 50  # A text of at least so many bytes counts as a sentence, and not as a name.
 _MIN_SHARE_OF_PHRASES = 0.3  # A *phrase* is a text of several words.
 _BATCH_BYTES = 2**20  # Cutting text into words takes tens of times its size in memory.
 
@@ -162,7 +162,7 @@ class Vocabulary:
         features = np.concatenate([words, len(self.words) + pairs[is_kept]], dtype=np.int32)
         return sp.csr_array((np.ones_like(rows, bool), (rows, features)), (len(texts), len(self)))
 
-    def phrases(self) -> list[str]:
+    def feature_names(self) -> list[str]:
         """Return the text of each feature. A pair has a space between its words."""
         words = list(self.words)
         pairs = (divmod(key, len(words)) for key in self.pairs.tolist())

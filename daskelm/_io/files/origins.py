@@ -85,7 +85,10 @@ def _warn_of_copies(files: Sequence[File], identities: list[str]) -> None:
 
 
 def refuse_if_seen(provenance: Provenance, source: DataSource, rows: Rows) -> None:
-    """Raise an error if a model has already read any of the source's files, whole or as now."""
+    """Raise an error if a model has already read any of the source's files.
+
+    That is so if it read the whole file, or the rows that meet the same ``--where`` conditions.
+    """
     identities = _identities(source, rows)
     is_seen = provenance.has_seen(_marks(identities, _row_conditions(source)))
     seen = np.flatnonzero(is_seen | provenance.has_seen(_marks(identities, "")))

@@ -50,6 +50,7 @@ _METRICS = {
 # The incumbent is the user's existing model. The seasonal naive forecast repeats the last cycle.
 _REFERENCES = {"against": "incumbent", "naive": "seasonal naive", "baseline": "constant"}
 # The keys are names that model files and JSON use, and that would mislead in a summary.
+# "Levels" is the term that follows each time series by exponential smoothing.
 _TERM_LABELS = {"Levels": "Series smoothing"}
 _SOLVER_NAMES = {"rows": "ridge's dual form"}
 # Lists are cut short so that a summary fits on a screen or two.
@@ -221,10 +222,11 @@ def _fit_entries(facts: Facts) -> Entries:
     word_texts = []
     for name, words in facts["words"].items():
         word_texts.append(f"{words['neurons']:,} for {name}")
-        for label, strongest in list(words["strongest"].items())[:_MAX_CLASSES]:
-            word_texts.append(f"  {label}: {', '.join(strongest)}")
+        for class_name, top_words in list(words["strongest"].items())[:_MAX_CLASSES]:
+            word_texts.append(f"  {class_name}: {', '.join(top_words)}")
+    kinds_of_neurons = facts["layer"]
     return {
-        "Hidden layer": f"{facts['neurons']:,} neurons: {facts['layer']}",
+        "Hidden layer": f"{facts['neurons']:,} neurons: {kinds_of_neurons}",
         "Word neurons": word_texts,
         **{_TERM_LABELS.get(term, term): text for term, text in facts["terms"].items()},
         "Left out": _left_out(facts["skipped"]),
@@ -249,7 +251,7 @@ def _quality_entries(facts: Facts) -> Entries:
     fit would beat the model as it has been updated.
     """
     backtests = list(map(_backtest, facts["validation"].get("origins", ())))
-    if backtests:
+    if backtests:  # The command `backtest` repeats the whole fit at each origin.
         backtests.append("with a structure that was chosen on all rows, which `backtest` avoids")
     importance = facts["importance"]
     if importance is None:

@@ -4,13 +4,13 @@ A model's score is a sum of *terms*, and a *stage* is the step of a fit that cho
 ``base`` is their score from the other terms.
 
 The user may demand that predictions only rise (direction 1) or only fall (-1) with a column. The
-hidden layer may not read such a column, and the *tiles*, a term that is constant on the cells of
-grids, need many rows to follow a smooth effect. So each such column also gets a curve, which is a
-sum of *ramps*. A ramp goes from -1/2 to 1/2 between two values of the column, and its *rise* is
-what it is multiplied by.
+first term, a hidden layer of neurons, cannot promise that, and so does not read such a column. The
+*tiles*, a term that is constant on the cells of grids, need many rows to follow a smooth effect. So
+each such column also gets a curve, which is a sum of *ramps*. A ramp goes from -1/2 to 1/2 between
+two values of the column, and its *rise* is what it is multiplied by.
 
-``X_in_range`` is X with its values moved into the training range. The curves need none, since their
-ramps are flat beyond their ends.
+Every term is also given ``X_in_range``, which is X with its values moved into the training range.
+The curves ignore it, since their ramps are flat beyond their ends.
 """
 
 from collections.abc import Mapping
@@ -161,7 +161,7 @@ class CurveStage(Stage):
             if axis.direction and axis.edges is not None and len(axis.edges):
                 low, high = data.table.columns.ranges[:, axis.column]
                 inner = np.quantile(axis.edges, np.arange(1, n_pieces) / n_pieces)
-                # Like any linear input, the line goes on for a while beyond the training range.
+                # This one straight ramp goes on a little beyond the range, to extrapolate.
                 margin = INPUT_MARGIN * (high - low)
                 line = (low - margin, high + margin)[:: axis.direction]
                 ramps.append((axis.column, *line, _LINE_PENALTY))

@@ -29,9 +29,10 @@ def integrated_gradients(
 ) -> Floats:
     """Return each column's contribution to the scores, of shape (n_rows, n_outputs, n_columns).
 
-    ``X_in_range`` is X with values outside the training range replaced by values inside it, and
-    ``reference`` is one row of X. The ``scorer`` holds the layer and the weights on its outputs,
-    which may begin with Z itself (its *linear* columns).
+    ``X_in_range`` is X with values outside the training range replaced by values inside it. It
+    gives the numeric inputs, while derived ones such as a date's weekday come from X. ``reference``
+    is one row of X. The ``scorer`` holds the layer and the weights on its outputs, which may begin
+    with Z itself (its *linear* columns). The layer's neurons come in groups of one kind each.
     """
     layer = scorer.layer
     inputs = layer.inputs

@@ -4,8 +4,9 @@ A *tiling* is a grid over a few axes, whose cells are its *tiles*. An *axis* is 
 values have been turned into small whole numbers, called *codes*. A tiling's *shape* is its number
 of bins along each axis, with zero for the axes that it does not use. It has a *cut* for each axis
 that it uses, which is (axis, scale, offset, stride). The cut adds
-``((code * scale + offset) >> SHIFT) * stride`` to the number of a row's tile. An axis without bin
-``edges`` has a code for each *level* of a category.
+``((code * scale + offset) >> SHIFT) * stride`` to the number of a row's tile, and a bitwise
+and with the tiling's *mask* bounds that number. An axis without bin ``edges`` has a code for each
+*level* of a category. Any other has up to `MAX_RANKED_INTEGERS` codes, or a few times as many.
 
 Each round draws some candidates. It keeps the few *winners* whose tiles best predict a row's
 residual from the other rows in the same tile, and adds those leave-one-out predictions to the
@@ -174,13 +175,14 @@ def choose_tilings(
 ) -> tuple[Tilings, Floats] | None:
     """Return tilings for what the sample's ``base`` leaves, and each one's ridge penalty.
 
-    ``base`` is the rows' score from the rest of the model. The whole table has ``n_rows``, and
-    ``threads`` is a parallel ``map``. The penalties apply to the summed loss.
+    ``base`` is the rows' score from the rest of the model. Like their targets ``Y``, it has shape
+    (n_outputs, n_rows). The whole table has ``n_rows``, and ``threads`` is a parallel ``map``.
+    The penalties apply to the summed loss.
 
     ``count`` is the number of tilings that the user asked for. Without it, only tilings that help
     are kept, and ``None`` is returned if none does. With ``by_segment``, a row is left out together
-    with its whole segment, such as its fold of groups, so that only what carries over between
-    segments counts.
+    with its whole *segment*, which is its cross-validation fold or its period of time, so that only
+    what carries over between segments counts.
     """
     n_tilings, max_tiles, max_weights = TileBudget.of(n_rows, len(sample.Y), count)
     learning_rate = min(_TOTAL_LEARNING_RATE / n_tilings, 0.5)
@@ -190,6 +192,7 @@ def choose_tilings(
     batches = list(spans(n_candidates, ceil(_LOOK_UPS_PER_TASK / sample.Y.size)))
     n_segments = int(sample.segments.max()) + 1 if by_segment else 0
     sampler = CandidateSampler(axes, np.random.default_rng(seed))
+    # This keeps the ``changes`` that boosting has made to the scores, in its ``score_unit``.
     scaled = ScaledDerivatives(sample, loss, threads)
 
     def gains_of(candidates: Tilings, derivatives: Floats, batch: slice) -> Floats:

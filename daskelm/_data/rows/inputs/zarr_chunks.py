@@ -7,10 +7,10 @@ zarr reads an absent chunk as the array's fill value, and by default does not wr
 holds nothing else. So an absent chunk may be harmless, or it may have been lost in a copy.
 `seem_lost` tells the two apart by whether the other chunks ever hold the fill value.
 
-zarr sends each chunk through an event loop and a pool of threads, and copies it twice. That makes a
-fit with few neurons a fifth slower. Each of those threads also keeps a heap of its own, so a long
-pass peaks higher in memory than a short one. So `read_directly` decompresses the commonest kinds of
-local array in the calling thread.
+zarr sends each chunk through an event loop and a pool of threads, and copies it twice. That slows
+the training of a small model by a fifth. Each of those threads also keeps a heap of its own, so
+memory grows as more rows are read. So `read_directly` decompresses the commonest kinds of local
+array in the calling thread.
 """
 
 import asyncio
@@ -220,7 +220,7 @@ def _rules_out_fill(chunks: list[np.ndarray], fill: np.generic) -> bool:
 
 
 def read_directly(array: zarr.Array, start: int, stop: int) -> np.ndarray | None:
-    """Return the stored numbers ``array[start:stop]``, or ``None`` if zarr must read them.
+    """Return ``array[start:stop]`` as zarr would, or ``None`` if zarr itself must read it.
 
     zarr must read an unusual kind of array. It must also read a chunk that is absent or damaged,
     since it knows what to fill in or which error to raise.
