@@ -319,9 +319,10 @@ class ELM(FittedELM):
             return self._fit(X, y, sample_weight, settings, **metadata, offset=offset)
         model = self._model
         check_updatable(settings, model)
-        for name, value in self._fixed_parameters().items():
-            if model.is_updatable and value != self._fitted_with[name]:
-                raise OptionError(f"An update cannot change `{name}`. Fit on all rows.")
+        if model.is_updatable:
+            for name, value in self._fixed_parameters().items():
+                if value != self._fitted_with[name]:
+                    raise OptionError(f"An update cannot change `{name}`. Fit on all rows.")
         if "weight" in model.reading and sample_weight is None and weights_in(X, model) is None:
             raise UserError(
                 f"The model was trained with the weights in {model.reading['weight']!r}. Give that "

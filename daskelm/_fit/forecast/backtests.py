@@ -162,17 +162,12 @@ class Backtester:
             is_wanted &= panel.columns < cut + length
         origins = cut + np.arange(0, length, spacing).astype(int)
         max_rows, n_steps_seen = max(_MAX_FORECAST_ROWS // (len(origins) * grid.n_outputs), 1), cut
+        starts, ages = _starts_and_ages(history[TARGETS, :: grid.n_outputs])
         for origin in origins.tolist():
             distances = panel.columns - origin + 1
             is_chosen = is_wanted & (distances > 0) & (distances <= horizon)
             if mixture:
-                has_value = np.isfinite(history[TARGETS, :: grid.n_outputs])
-                # A series' own end is not known yet. Going by it would favour those that end soon.
-                starts = has_value.argmax(axis=1)
-                lives = grid.n_steps - has_value[:, ::-1].argmax(axis=1) - starts
-                longest_life = lives[has_value.any(axis=1)].max(initial=1)
-                shares_seen = (origin - starts) / np.minimum(grid.n_steps - starts, longest_life)
-                is_chosen &= shares_seen[panel.series] > _MIN_SHARE_SEEN
+                is_chosen &= ((origin - starts) / ages)[panel.series] > _MIN_SHARE_SEEN
             rows = np.flatnonzero(is_chosen)[:max_rows]
             if not len(rows):
                 continue
@@ -232,6 +227,18 @@ class Backtester:
         earlier = normalisation(earlier[:_MAX_TRAINING_ROWS]).weighted()
         earlier = replace(earlier, position=np.arange(len(earlier)))
         return self.fitted.scales.divided(with_base(earlier))
+
+
+def _starts_and_ages(values: Floats) -> tuple[Ints, Ints]:
+    """Return each series' first step, and the age that it may reach by the last step of all.
+
+    ``values`` has shape (n_series, n_steps). No age exceeds the longest life of any series. A
+    series' own end is not used, since it is unknown at an origin and would favour those that end.
+    """
+    has_value, n_steps = np.isfinite(values), values.shape[1]
+    starts = has_value.argmax(axis=1)
+    lives = n_steps - has_value[:, ::-1].argmax(axis=1) - starts
+    return starts, np.minimum(n_steps - starts, lives[has_value.any(axis=1)].max(initial=1))
 
 
 def _small_amount(values: Floats) -> float:
