@@ -113,8 +113,7 @@ def _follow_plan(table: TrainingTable, plan: Plan) -> Model:
         )
     # During the fit, a column of text was scored by weights that had not seen the row's fold. From
     # here on, it is scored by the weights that all rows gave.
-    words = tuple(replace(words, fold_weights=None, cuts=None) for words in model.columns.words)
-    model = model.with_columns(replace(model.columns, words=words))
+    model = model.with_columns(model.columns.with_final_words())
     terms = tuple(term.without_fit_state() for term in model.terms)
     return replace(model, terms=terms, n_passes=current_journal().n_passes)
 

@@ -243,6 +243,12 @@ def _fit_with_sparse_terms(
         terms = (as_plain_ridge(dense, split.final),)
     elif plan.table.is_solved_again or steps[-1].memorises:
         terms = solve_again(steps, split.final, ZERO_PRIOR)
+    if steps[-1].memorises and columns.words:
+        # In a prediction, a known text's score has seen the text. Only the rest is to be memorised.
+        as_predicted = replace(table, columns=columns.with_final_words(), eval_set=None)
+        blocks = as_predicted.numeric_rows(plan.roles).apply(scales.divided).apply(Block.weighted)
+        rows = replace(all_rows, blocks=blocks).apply(plus_terms, terms[:-1])
+        terms = (*terms[:-1], terms[-1].solve(rows, ZERO_PRIOR))
     # In an update, some term must be able to follow a change that all rows share.
     if not any(term.follows_common_changes for term in terms):
         rows = split.final.apply(plus_terms, terms[1:])

@@ -28,7 +28,7 @@ from daskelm._data.columns.columns import Columns
 from daskelm._data.columns.encoders import Category, Text
 from daskelm._data.columns.moments import divide_or_zero
 from daskelm._data.columns.targets import Classes, class_codes
-from daskelm._data.columns.word_neurons import WordNeurons, folds_of
+from daskelm._data.columns.word_neurons import WordNeurons, folds_of, with_fold_keys
 from daskelm._data.offsets import with_base, without_base
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.hashing import mix, uniform
@@ -77,11 +77,12 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
     if not candidates or table.n_outputs > MAX_OUTPUTS:
         return table
     rows = _with_working_targets(table.examples.block, table.classes, loss)
+    rows = with_fold_keys(rows, table.numeric_examples.X)
     transform = loss.ridge_transform(rows.y, rows.weights)
     others = SmallELM(table, rows.weights[:VALIDATION_ROWS], seed)
     y = transform(rows.y[:VALIDATION_ROWS])
     y = y.clip(*_usual_range(y, loss))
-    predict = partial(_predict_by, others.scorer(y), table.columns)
+    predict = partial(_with_predictions, others.scorer(y), table.columns)
     residuals = others.residuals(y)
 
     # The scan's sample serves, unless free text could use more rows. Bytes limit their number too.
@@ -94,7 +95,7 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
         sample = _text_sample(table.rows, table.n_rows or 0, candidates, n_rows, seed, predict)
         sample = _with_working_targets(sample, table.classes, loss)
     else:
-        predictions = predict(table.examples.block)
+        predictions = predict(table.examples.block).incumbent
         predictions[: len(y)] = y - residuals
         sample = replace(sample, incumbent=predictions)
     sample = replace(sample, y=transform(sample.y))[:n_rows]
@@ -120,8 +121,10 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
     return table.with_words(tuple(filter(None, on_threads(helpful_words, range(len(candidates))))))
 
 
-def _predict_by(scorer: Scorer, columns: Columns, block: Block) -> Floats:
-    return scorer(columns.read(block).X)
+def _with_predictions(scorer: Scorer, columns: Columns, block: Block) -> Block:
+    """Return the block with the scorer's predictions as its ``incumbent``, and with fold keys."""
+    X = columns.read(block).X
+    return replace(with_fold_keys(block, X), incumbent=scorer(X))
 
 
 def _usual_range(y: Floats, loss: Loss) -> Floats:
@@ -156,11 +159,11 @@ def _text_sample(
     columns: list[int],
     n_rows: int,
     seed: int,
-    predict: Callable[[Block], Floats],
+    predict: Callable[[Block], Block],
 ) -> Block:
     """Return ``n_rows`` random rows of the ``n_weighted`` that have weight, by one pass.
 
-    They have only these columns of X, and predictions.
+    They have only these columns of X, and what ``predict`` adds to a block.
     """
     share = 2 * n_rows / n_weighted  # Twice the expected share is enough to choose from.
     shared = columns, n_rows, share, seed, predict
@@ -173,15 +176,15 @@ def _sample_block(
     n_rows: int,
     share: float,
     seed: int,
-    predict: Callable[[Block], Floats],
+    predict: Callable[[Block], Block],
 ) -> Sample | None:
     """Return a block's candidates for `_text_sample`, drawn from a ``share`` of its rows."""
     block = replace(block, position=block.positions).weighted()
     is_drawn = uniform(block.position, seed) <= share
     if not is_drawn.any():
         return None
-    block = block[is_drawn]
-    block = replace(block, X=block.X.iloc[:, columns], incumbent=predict(block))
+    block = predict(block[is_drawn])
+    block = replace(block, X=block.X.iloc[:, columns])
     return Sample.of(n_rows, mix(block.position.astype(np.uint64), seed), block)
 
 
@@ -197,20 +200,20 @@ def _fit(
     units: Floats,
     cuts: Floats | None,
     loss: Loss,
-    by_text: bool,
+    by_content: bool,
 ) -> WordNeurons | None:
     """Return a column's word neurons, with the penalty that suits one fold best.
 
     The targets are divided by ``units``, of shape (n_outputs,). For each of the ``cuts``, which are
-    times, the folds' weights are solved on the rows before it. With ``by_text``, equal texts share
-    a fold. The result is ``None`` if the column has no words, or if its rows before the first cut
-    all lie in one fold.
+    times, the folds' weights are solved on the rows before it. With ``by_content``, equal rows
+    share a fold. The result is ``None`` if the column has no words, or if its rows before the first
+    cut all lie in one fold.
     """
     known_rows = np.ones((1, len(sample)), bool) if cuts is None else sample.time < cuts[:, None]
     is_early = known_rows[0]
     texts = cells.spellings.take(cells.rows)
     vocabulary = Vocabulary.of(texts, min(_MAX_FEATURES, _MAX_WEIGHTS // sample.y.shape[1]))
-    folds = folds_of(sample, cells, by_text, N_FOLDS)
+    folds = folds_of(sample, cells, by_content, N_FOLDS)
     if not len(vocabulary) or len(np.unique(folds[is_early])) < 2:
         return None
     features, row_weights = vocabulary.features(texts), sample.weights / sample.weights.mean()
@@ -266,7 +269,7 @@ def _fit(
         precision=penalty + row_weights @ features.power(2),  # This is the Hessian's diagonal.
         fold_weights=np.array(fold_weights),
         cuts=cuts,
-        folds_by_text=by_text,
+        folds_by_content=by_content,
         unit_weight=float(sample.weights.mean()),
     )
 
@@ -300,7 +303,7 @@ def with_updated_words(model: Model, rows: Rows, n_weighted: int, seed: int) -> 
     if not columns.words or columns.words[0].n_outputs != model.n_outputs:
         return model  # Once an update has added a class, the words keep scoring the earlier ones.
     text_columns = [words.column for words in columns.words]
-    predict = partial(_expected_targets, model.for_prediction())
+    predict = partial(_with_expected_targets, model.for_prediction())
     sample = _text_sample(
         rows.numbered(), n_weighted, text_columns, _MAX_UPDATE_ROWS, seed, predict
     )
@@ -327,9 +330,10 @@ def with_updated_words(model: Model, rows: Rows, n_weighted: int, seed: int) -> 
     return model.with_columns(replace(columns, words=tuple(updated)))
 
 
-def _expected_targets(model: Model, block: Block) -> Floats:
-    """Return the model's mean for each row's targets, or for its class codes of -1 and 1."""
+def _with_expected_targets(model: Model, block: Block) -> Block:
+    """Return the block with the model's mean target, or mean class code, as its ``incumbent``."""
     scores = model.predictor.with_offsets(model.columns.read(block))
-    if model.classes:
-        return 2 * model.calibration.probabilities(scores)[:, -model.n_outputs :] - 1
-    return model.loss.inverse_link(scores)
+    if not model.classes:
+        return replace(block, incumbent=model.loss.inverse_link(scores))
+    probabilities = model.calibration.probabilities(scores)[:, -model.n_outputs :]
+    return replace(block, incumbent=2 * probabilities - 1)

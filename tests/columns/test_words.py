@@ -343,3 +343,32 @@ def test_an_update_finds_its_few_weighted_texts_among_many_without_weight(monkey
     model.partial_fit(X, y, sample_weight=np.arange(len(y)) % 500 == 0)
     # Each row has features of unit length.
     assert model._model.columns.words[0].precision.sum() - before == pytest.approx(40)
+
+
+@pytest.mark.parametrize(
+    ("n_words", "way"), [(3, "copies"), (14, "copies"), (3, "groups"), (14, "groups")]
+)
+def test_the_effect_of_a_known_text_counts_once(n_words, way):
+    """Each product has its own name or description, and is seen with a noise of 0.3."""
+    rng = np.random.default_rng(1)
+    words = rng.integers(300, size=(1500, n_words))
+    texts = np.array([" ".join(f"word{word}" for word in row) for row in words])
+    effects = rng.normal(size=300)[words].sum(axis=1) / np.sqrt(n_words) + rng.normal(size=1500)
+
+    def table(products):
+        X = pd.DataFrame({"text": texts[products], "x": rng.normal(size=len(products))})
+        if way == "groups":
+            X["product"] = pd.Categorical(products)
+        return X, effects[products] + np.sin(X.x.to_numpy()) + rng.normal(0, 0.3, len(X))
+
+    products = np.repeat(np.arange(1500), 5)
+    X, y = table(products)
+    model = ELMRegressor(random_state=1)
+    if way == "groups":
+        model.fit(X, y, groups=products)
+    else:
+        rows = np.r_[: len(X), rng.integers(len(X), size=len(X) // 8)]
+        model.fit(X.iloc[rows], y[rows])
+    assert "Word neurons" in model.summary()
+    X, y = table(np.arange(1500))
+    assert np.sqrt(np.mean((model.predict(X) - y) ** 2)) < 0.43

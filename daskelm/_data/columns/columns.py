@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import mode
 from typing import Any, TypeVar
 
@@ -34,7 +34,7 @@ from daskelm._data.columns.encoders import (
     Text,
     Time,
 )
-from daskelm._data.columns.word_neurons import WordNeurons
+from daskelm._data.columns.word_neurons import WordNeurons, with_fold_keys
 from daskelm._data.rows.block import Block
 from daskelm._data.rows.inputs.containers import as_records
 from daskelm._data.rows.rows import Rows
@@ -305,6 +305,11 @@ class Columns:
             return replace(rows, names=self.labels, n_columns=self.n_given)
         return rows
 
+    def with_final_words(self) -> "Columns":
+        """Return the columns that score any text as a prediction does, and not by its fold."""
+        final = partial(replace, fold_weights=None, cuts=None, folds_by_content=False)
+        return replace(self, words=tuple(map(final, self.words)))
+
     def read(self, block: Block) -> Block:
         """Return the block with X as a checked matrix of numbers, local times and level codes."""
         if isinstance(block.X, pd.DataFrame):
@@ -322,12 +327,6 @@ class Columns:
         """Return the columns of a block's data frame as floats, followed by the words' scores."""
         frame = self.split(block.X)
         X = np.empty((len(block), self.count), order="F")
-        if self.words:
-            scores = []
-            for words in self.words:
-                with refusing_non_scalars(texts := block.X.iloc[:, words.column]):
-                    scores.append(words.scores(texts, block))
-            X[:, frame.shape[1] :] = np.hstack(scores)
         plain = [i for i in plain_number_columns(frame) if type(self[i]) is Numeric]
         X[:, plain] = frame.iloc[:, plain].to_numpy(float)
         for column in sorted(set(range(frame.shape[1])).difference(plain)):
@@ -343,6 +342,14 @@ class Columns:
                     f"{error.text!r} in {block.place(error.row)}.",
                     _CORRECT_CELL,
                 ) from None
+        if self.words:
+            if self.words[0].folds_by_content:
+                block = with_fold_keys(block, X[:, : frame.shape[1]])
+            scores = []
+            for words in self.words:
+                with refusing_non_scalars(texts := block.X.iloc[:, words.column]):
+                    scores.append(words.scores(texts, block))
+            X[:, frame.shape[1] :] = np.hstack(scores)
         return X
 
 

@@ -8,14 +8,14 @@ The main model must be trained on scores like the ones that new rows will get. S
 row is scored by weights that were solved without its cross-validation fold, as in stacking.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from daskelm._data.records import require, require_floats, require_indices
 from daskelm._data.rows.block import Block
-from daskelm._data.rows.hashing import mix
+from daskelm._data.rows.hashing import hash_rows, mix
 from daskelm._data.text.cells import Cells
 from daskelm._data.text.packed import Texts
 from daskelm._data.text.words import Vocabulary, require_short
@@ -49,8 +49,8 @@ class WordNeurons:
     cuts
         In a forecast, the sorted times at which backtests begin. A row takes the weights of the
         last cut before it, or else of the first. Otherwise ``None``, and ``n_cuts`` is 1.
-    folds_by_text
-        Whether equal texts share a fold, as they must if the table has many duplicate rows.
+    folds_by_content
+        Whether rows with equal inputs share a fold, as they must if many rows are duplicates.
     unit_weight
         The mean sample weight of the fit's rows, which counts as one row in the ``precision``.
     """
@@ -64,7 +64,7 @@ class WordNeurons:
     precision: Floats | None = None
     fold_weights: Floats | None = None
     cuts: Floats | None = None
-    folds_by_text: bool = False
+    folds_by_content: bool = False
     unit_weight: float = 1.0
 
     @property
@@ -74,15 +74,15 @@ class WordNeurons:
     def scores(self, column: pd.Series, block: Block) -> Floats:
         """Return the scores, of shape (n_rows, n_outputs), of a column of texts.
 
-        ``block`` holds the same rows. During a fit, their groups, positions in the table and times
-        decide which of the `fold_weights` score them. Only training rows have a ``position``.
+        ``block`` holds the same rows. During a fit, their times and `folds_of` decide which of the
+        `fold_weights` score them. Only training rows have a ``position``.
         """
         cells = Cells.of(column)  # It has the distinct texts, and each row's index into them.
         require_short(cells.spellings, str(column.name))
         features = self.vocabulary.features(cells.spellings)
         if self.fold_weights is None or block.position is None:
             return (features @ self.weights).clip(*self.score_range)[cells.rows]
-        folds = folds_of(block, cells, self.folds_by_text, self.fold_weights.shape[1])
+        folds = folds_of(block, cells, self.folds_by_content, self.fold_weights.shape[1])
         periods = np.full(len(folds), len(self.fold_weights) - 1)
         if self.cuts is not None and block.time is not None:
             periods = np.searchsorted(self.cuts[1:], block.time, "right")
@@ -111,12 +111,22 @@ class WordNeurons:
         require_floats(self.score_range, 2, len(self.units))
 
 
-def folds_of(block: Block, cells: Cells, by_text: bool, n_folds: int) -> Ints:
-    """Return each row's fold, which follows from its group, its text or its position."""
+def with_fold_keys(block: Block, X: Floats) -> Block:
+    """Return the block with the ``fold_key`` for `folds_of`, given its other inputs as numbers."""
+    return replace(block, fold_key=hash_rows(X, _FOLD_SEED))
+
+
+def folds_of(block: Block, cells: Cells, by_content: bool, n_folds: int) -> Ints:
+    """Return each row's fold, which follows from its group, its content or its position.
+
+    The content is the text and the ``fold_key``, a hash of the other inputs. By the text alone, the
+    other terms would learn a recurring text beside a score that has never seen it. In a prediction,
+    whose score has, its effect would then count twice.
+    """
     if block.groups is not None:
         keys = block.groups.view(np.uint64)
-    elif by_text:
-        keys = Texts.of(cells.spellings).hashes()[cells.rows]
+    elif by_content:
+        keys = Texts.of(cells.spellings).hashes()[cells.rows] + block.fold_key
     else:
         keys = block.positions.astype(np.uint64)
     return (mix(keys, _FOLD_SEED) % np.uint64(n_folds)).astype(np.intp)
