@@ -200,7 +200,8 @@ def parse_duration(text: str) -> str | None:
             duration = timedelta(**{unit: float(n) for unit, n in iso.groupdict("0").items()})
         elif _MISREAD_DURATION.search(text):
             return None
-        else:  # pandas needs seconds after hours and minutes.
+        else:  # pandas needs each unit in one case, and seconds after hours and minutes.
+            text = re.sub(r"(?<=[\d ])[HSdw](?![a-zA-Z])", lambda unit: unit[0].swapcase(), text)
             duration = pd.Timedelta(re.sub(r"^(-?\d+:\d\d)$", r"\1:00", text))
         return repr(duration.total_seconds())
     return None
