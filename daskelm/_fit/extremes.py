@@ -37,6 +37,7 @@ _MIN_JUDGED_ROWS = 10
 _HARM_FACTOR = 2  # An update does harm if it multiplies the mean squared error by more than this.
 # A rate off by this factor suggests another unit, such as weeks for days or years for months.
 _UNIT_RATIO = 5
+_NEGLIGIBLE_ERROR = 0.01  # of the targets' median absolute deviation
 _JUDGED_SHARE = 0.95  # of the rows; the rest, which the old model missed most, may be outliers
 _REMEDY = "Correct any outliers. If they are real, fit on all rows, perhaps with `loss='huber'`."
 
@@ -94,8 +95,9 @@ def require_no_harm(old: Model, updated: Model, rows: Block) -> None:
     weights = np.where(old_errors <= np.quantile(old_errors, _JUDGED_SHARE), rows.weights, 0)
     before = np.average(old_errors, weights=weights)
     after = np.average(_squared_errors(updated, rows), weights=weights)
-    # Errors that are small beside those of the validation do not matter.
-    if after > _HARM_FACTOR * max(before, _usual_error(old)):
+    # Errors that are small beside those of the validation, or beside the targets, do not matter.
+    negligible = _NEGLIGIBLE_ERROR * np.median(np.abs(rows.y - np.median(rows.y, axis=0)))
+    if after > _HARM_FACTOR * max(before, _usual_error(old), negligible**2):
         raise UserError(
             "The update made the model worse on most of the new rows, and so was not kept.",
             _REMEDY,

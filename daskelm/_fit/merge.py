@@ -39,11 +39,13 @@ from daskelm._model.provenance import Provenance
 from daskelm._model.results.calibration import Calibration
 from daskelm._model.support import Support
 from daskelm._terms.dense.hidden_layer import Layer
+from daskelm._terms.dense.options import ReadoutOptions
 from daskelm._terms.dense.readout.elastic_net import ElasticNet
 from daskelm._terms.dense.readout.solver import ProblemSize, Readout
 from daskelm._terms.dense.ridge.hth_tsqr import RowSummary, Summary
 from daskelm._terms.dense.ridge.ridge import Ridge, form_of, summarise_block
 from daskelm._terms.dense.stage import choose_solver, size_of
+from daskelm._terms.dense.start import AMPLE_ROWS_PER_WEIGHT
 from daskelm._terms.dense.validation import validate_plain_elm
 from daskelm._terms.series.outlook import ErrorGrowth, Outlook
 
@@ -118,7 +120,7 @@ def add_to_summary(
     summary += new_summary
     support = total(old.support, new_support)
     model = replace(
-        model.with_readout(_solve(summary, settings)),
+        model.with_readout(_solve(summary, settings, old)),
         n_rows=summary.n_rows,
         support=support,
         outlook=_joint_outlook([old], support),
@@ -171,7 +173,7 @@ def merge(models: Sequence[Model], settings: Settings) -> Model:
     # More rows seldom make errors larger, so the largest part's intervals are on the safe side.
     ranked = sorted(parts, key=lambda part: (part.residuals is None, -part.n_rows))
     merged = replace(
-        parts[0].with_readout(_solve(summary, settings)),
+        parts[0].with_readout(_solve(summary, settings, ranked[0])),
         n_rows=summary.n_rows,
         n_passes=0,
         support=support,
@@ -266,9 +268,32 @@ def _with_targets(
     return replace(model, classes=classes, target_names=names), summary
 
 
-def _solve(summary: Summary, settings: Settings) -> Readout:
+def _solve(summary: Summary, settings: Settings, part: Model) -> Readout:
+    """Return the read-out for a summary, of which the model ``part`` has some rows.
+
+    GCV takes all rows to have one leverage, and none to have shaped the layer. Until rows are ample
+    it may therefore choose far too weak a penalty, so the part's penalty on the summed loss is the
+    least. That holds for leave-one-out too, if the part was validated in a stricter way.
+    """
+    options, earlier = settings.readout, part.readout
+    readout = _solve_with(summary, options, settings.classify)
+    shaping_rows = part.features.shaping_rows
+    n_fitted = max(summary.width, len(shaping_rows.keys) if shaping_rows else 0)
+    is_trusted = (
+        readout.choice.criterion == earlier.choice.criterion == "loo"
+        or summary.n_rows >= AMPLE_ROWS_PER_WEIGHT * n_fitted
+    )
+    assert earlier.summary
+    least_alpha = earlier.choice.alpha * earlier.summary.total_weight / summary.total_weight
+    if is_trusted or options.alphas is not None or readout.choice.alpha >= least_alpha:
+        return readout
+    choice = replace(readout.choice, alpha=least_alpha)
+    options = replace(options, alpha=choice.alpha, l1_ratio=choice.l1_ratio)
+    return replace(_solve_with(summary, options, settings.classify), choice=choice)
+
+
+def _solve_with(summary: Summary, options: ReadoutOptions, classify: bool) -> Readout:
     """Return the read-out for a summary. As in a fit, several targets are solved on one scale."""
-    options = settings.readout
     targets = summary.columns(np.arange(0)).gram()  # Without H's columns, the targets remain.
     deviations = np.sqrt(targets.products.diagonal().clip(0) / targets.total_weight)
     deviations[deviations <= _MIN_RELATIVE_DEVIATION * np.abs(targets.mean)] = 0
@@ -276,7 +301,7 @@ def _solve(summary: Summary, settings: Settings) -> Readout:
 
     problem = ProblemSize(summary.n_rows, 0, summary.width, summary.width, len(deviations))
     solver = (ElasticNet if options.l1_ratios.any() else Ridge)(options, problem, None)
-    if settings.classify or sizes is None:
+    if classify or sizes is None:
         return solver.solve(summary).require_finite()
     divided = summary.recode(np.diag(1 / sizes), np.zeros_like(sizes))
     return solver.solve(divided).scaled(sizes).require_finite()

@@ -58,13 +58,23 @@ def test_one_row_at_a_time_equals_one_fit():
     np.testing.assert_allclose(model.coef_, expected, atol=1e-10)
 
 
-def test_alpha_is_chosen_again_by_gcv():
-    X, y = regression()
-    model = ELMRegressor(frozen(X)).partial_fit(X[:200], y[:200])
+@pytest.mark.parametrize(("n_rows", "criterion"), [(30, "loo"), (2000, "gcv")])
+def test_alpha_is_chosen_again(n_rows, criterion):
+    X, y = regression(n_rows)
+    model = ELMRegressor(frozen(X)).partial_fit(X[: n_rows // 2], y[: n_rows // 2])
     assert model.criterion_ == "loo"
-    model.partial_fit(X[200:], y[200:])
-    assert model.criterion_ == "gcv"
-    assert model.alpha_ == ELMRegressor(frozen(X), criterion="gcv").fit(X, y).alpha_
+    model.partial_fit(X[n_rows // 2 :], y[n_rows // 2 :])
+    assert model.criterion_ == criterion
+    assert model.alpha_ == ELMRegressor(frozen(X), criterion=criterion).fit(X, y).alpha_
+
+
+def test_gcv_cannot_weaken_the_penalty_of_few_rows():
+    X, y = regression()
+    first = ELMRegressor(frozen(X)).fit(X[:200], y[:200])
+    merged = first.merge(ELMRegressor(frozen(X)).fit(X[200:], y[200:]))
+    by_gcv = ELMRegressor(frozen(X), criterion="gcv").fit(X, y)
+    assert merged.alpha_ == pytest.approx(first.alpha_ / 2)
+    assert merged.alpha_ > by_gcv.alpha_
 
 
 def test_a_sparse_model_is_chosen_again_too():

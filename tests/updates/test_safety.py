@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from daskelm import ELMRegressor, load
+from daskelm import ELMRegressor, HiddenLayer, load
+from daskelm._data.rows.block import Block
+from daskelm._fit.extremes import require_no_harm
 
 
 def table(n_rows, seed):
@@ -119,3 +121,36 @@ def test_python_reads_offsets_and_exposures_with_the_models_decimal_mark(cli):
         days=[f"{days:,.0f}".replace(",", ".") for days in X.days],
     )
     np.testing.assert_allclose(load("m.elm").predict(written), load("m.elm").predict(X))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "n_first", "n_all"),
+    [
+        (None, 150, 400),
+        (300, 100, 280),
+        (300, 100, 500),
+        (HiddenLayer(weights="adaptive"), 500, 700),
+    ],
+)
+def test_an_update_of_few_rows_does_not_overfit(hidden, n_first, n_all):
+    """Heavy tails give some rows a high leverage, and many rows are equal."""
+    rng = np.random.default_rng(0)
+    X = rng.poisson(rng.lognormal(-1, 1.5, size=(3000, 5))).astype(float)
+    y = np.log1p(X[:, 0]) + np.log1p(X[:, 1] * X[:, 2])
+    y += y * rng.normal(size=len(X)) / 2
+    model = ELMRegressor(hidden, random_state=0).fit(X[:n_first], y[:n_first])
+    before = model.score(X[n_all:], y[n_all:])
+    for rows in np.split(np.arange(n_first, n_all), 2):
+        model.partial_fit(X[rows], y[rows])
+    assert model.score(X[n_all:], y[n_all:]) > before - 0.05
+
+
+def test_errors_far_below_the_targets_size_are_no_harm():
+    X = np.random.default_rng(0).normal(size=(500, 3))
+    y = X[:, 0] - X[:, 1]
+    exact, nearly, poor = (
+        ELMRegressor(10, alpha=alpha, random_state=0).fit(X, y)._model for alpha in (1e-9, 1e-5, 1)
+    )
+    require_no_harm(exact, nearly, Block(X, y[:, None]))
+    with pytest.raises(ValueError, match="made the model worse"):
+        require_no_harm(exact, poor, Block(X, y[:, None]))

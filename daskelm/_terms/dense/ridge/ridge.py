@@ -171,7 +171,7 @@ class SummarySolver(Solver):
 
     @abstractmethod
     def solve(self, summary: Summary) -> Readout:
-        """Return the read-out from a summary alone. Any choice among penalties is made by GCV."""
+        """Return the read-out from a summary alone. It chooses a penalty by GCV, as a rule."""
 
 
 class Ridge(SummarySolver):
@@ -206,9 +206,7 @@ class Ridge(SummarySolver):
         if options.neuron_step is not None:
             return self._choose_width(rows, layer, summary, spectrum, options.neuron_step)
         if options.validation == "loo":
-            alphas = candidate_alphas(spectrum, self.options)
-            losses = _leave_one_out_losses(rows, layer, summary, spectrum, alphas)
-            choice = PenaltyChoice.best(alphas, options.l1_ratios, losses, "loo")
+            choice = self._choose_by_press(summary, spectrum, rows, layer)
         else:
             choice = self._choose_by_gcv(spectrum)
         if _needs_qr(spectrum, choice, layer) and (qr_solver := self._with_qr()):
@@ -217,6 +215,8 @@ class Ridge(SummarySolver):
 
     def solve(self, summary: Summary) -> Readout:
         spectrum = decompose(summary)
+        if self.options.validation == "loo" and isinstance(summary, RowSummary):
+            return _readout(summary, spectrum, self._choose_by_press(summary, spectrum))
         return _readout(summary, spectrum, self._choose_by_gcv(spectrum))
 
     def _cross_validate(self, rows: Rows, layer: Layer, splitter: Splitter) -> Readout:
@@ -234,6 +234,18 @@ class Ridge(SummarySolver):
             _readout(summary, spectrum, choice),
             folds=FoldReadouts(splitter, splits, np.array(coefs), np.array(intercepts)),
         )
+
+    def _choose_by_press(
+        self,
+        summary: Summary,
+        spectrum: Spectrum,
+        rows: Rows | None = None,
+        layer: Layer | None = None,
+    ) -> PenaltyChoice:
+        """Return the alpha of least PRESS. This reads the rows, unless the summary holds them."""
+        alphas = candidate_alphas(spectrum, self.options)
+        losses = _leave_one_out_losses(rows, layer, summary, spectrum, alphas)
+        return PenaltyChoice.best(alphas, self.options.l1_ratios, losses, "loo")
 
     def _choose_by_gcv(self, spectrum: Spectrum) -> PenaltyChoice:
         """Return the alpha with the least error by GCV, unless the user has fixed it."""
@@ -312,7 +324,7 @@ def _readout(summary: Summary, spectrum: Spectrum, choice: PenaltyChoice) -> Rea
 
 
 def _leave_one_out_losses(
-    rows: Rows, layer: Layer, summary: Summary, spectrum: Spectrum, alphas: Floats
+    rows: Rows | None, layer: Layer | None, summary: Summary, spectrum: Spectrum, alphas: Floats
 ) -> Floats:
     """Return each alpha's mean PRESS. This takes a pass, unless the summary holds the rows."""
     if spectrum.n_rows < 2:
@@ -320,6 +332,7 @@ def _leave_one_out_losses(
     if isinstance(summary, RowSummary) and isinstance(spectrum, RowSpectrum):
         weights = summary.validation_weights
         return _mean_losses(np.r_[spectrum.leave_one_out_errors(alphas) @ weights, weights.sum()])
+    assert rows is not None and layer
     candidates = RidgeCandidates.of_alphas(spectrum, alphas)
     return _mean_losses(rows.reduce("press", press, layer, candidates))
 
