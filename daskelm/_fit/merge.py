@@ -49,6 +49,7 @@ from daskelm._terms.dense.start import AMPLE_ROWS_PER_WEIGHT
 from daskelm._terms.dense.validation import validate_plain_elm
 from daskelm._terms.series.outlook import ErrorGrowth, Outlook
 
+_SAFE_ALPHA = 0.01  # No stronger penalty is needed against the overfitting that GCV can miss.
 _MIN_RELATIVE_DEVIATION = 1e-9  # A target that varies by less of its mean is a constant, rounded.
 
 
@@ -273,7 +274,8 @@ def _solve(summary: Summary, settings: Settings, part: Model) -> Readout:
 
     GCV takes all rows to have one leverage, and none to have shaped the layer. Until rows are ample
     it may therefore choose far too weak a penalty, so the part's penalty on the summed loss is the
-    least. That holds for leave-one-out too, if the part was validated in a stricter way.
+    least, up to `_SAFE_ALPHA`. That holds for leave-one-out too, if the part was validated in a
+    stricter way.
     """
     options, earlier = settings.readout, part.readout
     readout = _solve_with(summary, options, settings.classify)
@@ -285,6 +287,7 @@ def _solve(summary: Summary, settings: Settings, part: Model) -> Readout:
     )
     assert earlier.summary
     least_alpha = earlier.choice.alpha * earlier.summary.total_weight / summary.total_weight
+    least_alpha = min(least_alpha, _SAFE_ALPHA)
     if is_trusted or options.alphas is not None or readout.choice.alpha >= least_alpha:
         return readout
     choice = replace(readout.choice, alpha=least_alpha)

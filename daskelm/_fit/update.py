@@ -49,6 +49,7 @@ from daskelm._fit.words import with_updated_words
 from daskelm._math.losses.regression import LogScale
 from daskelm._model.metrics import compute_metrics
 from daskelm._model.model import Model, UpdateStatus
+from daskelm._model.results.calibration import Calibration
 from daskelm._terms.base import NewValues, Prior, Term
 from daskelm._terms.cost import Cost, streaming_bytes
 from daskelm._terms.registry import grown_terms
@@ -76,6 +77,8 @@ def check_updatable(settings: Settings, model: Model | None = None) -> None:
 def update(old: Model, rows: Rows, settings: Settings, seed: int) -> Model:
     """Return the model of its earlier rows and these, or raise an error if they do it harm."""
     _check_rows(old, rows)
+    if old.classes and old.loss.quadratic:  # The scores may leave the range that its curve knows.
+        old = replace(old, calibration=Calibration.blend([old.calibration], [1]))
     labelling = settings.labelling
     if labelling and old.classes:  # The new rows may lack some of the model's classes.
         labels = old.classes.labels

@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit
+from sklearn.frozen import FrozenEstimator
 from sklearn.metrics import log_loss
 
-from daskelm import ELMClassifier
+from daskelm import ELMClassifier, HiddenLayer
 from daskelm._model.results.calibration import Calibration
 from tests.helpers import classification, frozen
 
@@ -75,3 +76,20 @@ def test_the_threshold_flag_decides_between_two_classes(cli):
     cli(*predict, 20, fails="--threshold must be from 0 to 1")
     cli("train", "t.csv", "--features", "a", "--target", "kind", "--neurons", 5, "-o", "m.elm")
     cli(*predict, 0.2, fails="two classes")
+
+
+@pytest.mark.parametrize("way", ["update", "merge"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_part_that_found_no_signal_does_not_make_later_probabilities_bold(way, seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(4400, 5))
+    y = rng.random(len(X)) < 0.5 + 0.1 * np.tanh(X[:, 0])
+    y[:300] = rng.permutation(y[:300])
+    layer = FrozenEstimator(HiddenLayer(50, random_state=0).fit(X))
+    model = ELMClassifier(layer).fit(X[:300], y[:300])
+    for rows in np.split(np.arange(300, 2400), 7):
+        if way == "update":
+            model.partial_fit(X[rows], y[rows])
+        else:
+            model = model.merge(ELMClassifier(layer).fit(X[rows], y[rows]))
+    assert log_loss(y[2400:], model.predict_proba(X[2400:])) < 0.72

@@ -28,6 +28,7 @@ _ROWS_PER_PIECE = 10
 _MAX_PIECES = 10
 _N_QUANTILES = 100  # This many quantiles stand for each outcome's scores, when knots are chosen.
 _KNOT_DECIMALS = 4  # Rounding joins knots that only noise would tell apart.
+_NATURAL_SLOPE = 2.0  # A score of 2 * probability - 1 has a logit of this slope at zero.
 _MAX_BLENDED_KNOTS = 32  # Without a limit, each `Calibration.blend` would add knots.
 # The curve is fitted to at most this many scores, unless that leaves fewer than `_MIN_ROWS` rows.
 # They are ample for its few pieces, and keep a fit with many classes quick.
@@ -107,17 +108,25 @@ class Calibration:
 
     @classmethod
     def blend(cls, parts: Sequence["Calibration"], weights: Sequence[float]) -> "Calibration":
-        """Return the calibration whose logits are the weighted mean of those of the parts."""
+        """Return the calibration whose logits are the weighted mean of those of the parts.
+
+        It serves a model whose scores may lie far beyond a part's knots. A narrow outer piece may
+        be very steep, so there each curve goes on with `_NATURAL_SLOPE` instead.
+        """
         knots = np.unique(np.concatenate([part.knots for part in parts]))
         knots = knots[np.linspace(0, len(knots) - 1, _MAX_BLENDED_KNOTS).round().astype(int)]
-        knots = np.union1d(knots, [0.0])
+        knots = np.union1d(knots, [-2.0, 0.0, 2.0])  # The outer ones lie beyond any usual score.
         shares = np.divide(weights, sum(weights))
         slopes = [
             share * part.rare_class_slopes
             for part, share in zip(parts, shares, strict=True)
             if part.rare_class_slopes is not None
         ]
-        logits = shares @ [part.curve(knots) for part in parts]
+        within = [knots.clip(part.knots[0], part.knots[-1]) for part in parts]
+        logits = shares @ [
+            part.curve(scores) + _NATURAL_SLOPE * (knots - scores)
+            for part, scores in zip(parts, within, strict=True)
+        ]
         return cls(knots, logits, np.sum(slopes, axis=0) if slopes else None)
 
     def with_rare_class_slopes(
