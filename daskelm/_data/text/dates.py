@@ -201,7 +201,7 @@ def parse_duration(text: str) -> str | None:
         elif _MISREAD_DURATION.search(text):
             return None
         else:  # pandas needs each unit in one case, and seconds after hours and minutes.
-            text = re.sub(r"(?<=[\d ])[HSdw](?![a-zA-Z])", lambda unit: unit[0].swapcase(), text)
+            text = re.sub(r"(?<![a-zA-Z])[HSdw](?![a-zA-Z])", lambda unit: unit[0].swapcase(), text)
             duration = pd.Timedelta(re.sub(r"^(-?\d+:\d\d)$", r"\1:00", text))
         return repr(duration.total_seconds())
     return None
