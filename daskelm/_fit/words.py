@@ -124,7 +124,8 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
 def _with_predictions(scorer: Scorer, columns: Columns, block: Block) -> Block:
     """Return the block with the scorer's predictions as its ``incumbent``, and with fold keys."""
     X = columns.read(block).X
-    return replace(with_fold_keys(block, X), incumbent=scorer(X))
+    # The last digits depend on the block's size, and conjugate gradients would amplify them.
+    return replace(with_fold_keys(block, X), incumbent=scorer(X).astype(np.float32).astype(float))
 
 
 def _usual_range(y: Floats, loss: Loss) -> Floats:

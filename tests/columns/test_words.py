@@ -186,13 +186,18 @@ def test_blocks_and_workers_do_not_matter(where, request, monkeypatch):
     monkeypatch.setattr("daskelm._fit.plan.ADAPTIVE_ROWS", 1000)
     monkeypatch.setattr("daskelm._fit.words._MAX_SAMPLE_BYTES", 110_000)
     X, y, _ = reviews()
-    expected = regressor().fit(X, y).predict(X)
+    X["price"] = np.random.default_rng(0).lognormal(size=len(X))  # Its sum rounds by blocks.
+    y = y + np.sin(X["price"].to_numpy())
+    whole = regressor().fit(X, y)
     table = dd.from_pandas(X.assign(y=y), npartitions=7)
     with dask.config.set(
         scheduler=request.getfixturevalue("client") if where == "workers" else "threads"
     ):
         model = regressor().fit(table.drop(columns="y"), table.y)
-    np.testing.assert_allclose(model.predict(X), expected, atol=1e-4)
+    # Scores are hashed into folds, so even their last digits must agree.
+    first, second = (each._model.columns.words[0].weights for each in (whole, model))
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_allclose(model.predict(X), whole.predict(X), atol=1e-4)
 
 
 def test_a_cell_past_the_limit_is_refused(monkeypatch):

@@ -30,7 +30,9 @@ from daskelm._terms.dense.options import LayerOptions
 from daskelm._terms.stage import n_curve_pieces
 
 TRIAL_ROWS = 10_000
-_TRIAL_LAYER = LayerOptions(n_neurons=200)
+# An adaptive layer begins as a random one, whose scaler does not depend on how the rows were cut
+# into blocks. What a trial finds then does not either.
+_TRIAL_LAYER = LayerOptions(n_neurons=200, weights="adaptive")
 MAX_TRIAL_INPUTS = 300  # With more linear columns, a trial would no longer be quick.
 MAX_LEVERAGE = 0.99  # Otherwise a row that a fit nearly interpolates would get a huge score.
 # These limit the hidden layers of `Pilot` and `MainEffects`, which may be the user's own.
