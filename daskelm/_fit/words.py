@@ -47,9 +47,9 @@ from daskelm._model.model import Model
 from daskelm._model.support import column_ranges
 from daskelm._terms.dense.hidden_layer import Scorer
 from daskelm._terms.dense.trials import SmallELM
+from daskelm._terms.rows import MAX_SAMPLE_ROWS
 from daskelm._terms.stage import SURE_GAIN_AMONG_MANY, is_sure_gain
 
-_MAX_SAMPLE_ROWS = 300_000
 _MAX_SAMPLE_BYTES = 2**26  # of text
 _MAX_UPDATE_ROWS = 50_000
 _MAX_FEATURES = 2**18
@@ -90,7 +90,7 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
     sample = replace(rows, X=rows.X.iloc[:, candidates])
     cells = (Cells.of(texts) for _, texts in sample.X.items())
     n_bytes = sum(np.asarray(pc.binary_length(each.spellings))[each.rows].sum() for each in cells)
-    n_rows = min(_MAX_SAMPLE_ROWS, int(_MAX_SAMPLE_BYTES * len(sample) / max(n_bytes, 1)))
+    n_rows = min(MAX_SAMPLE_ROWS, int(_MAX_SAMPLE_BYTES * len(sample) / max(n_bytes, 1)))
     if has_free_text and len(sample) < min(n_rows, table.n_rows or 0):
         sample = _text_sample(table.rows, table.n_rows or 0, candidates, n_rows, seed, predict)
         sample = _with_working_targets(sample, table.classes, loss)

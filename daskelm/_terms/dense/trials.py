@@ -35,10 +35,7 @@ TRIAL_ROWS = 10_000
 _TRIAL_LAYER = LayerOptions(n_neurons=200, weights="adaptive")
 MAX_TRIAL_INPUTS = 300  # With more linear columns, a trial would no longer be quick.
 MAX_LEVERAGE = 0.99  # Otherwise a row that a fit nearly interpolates would get a huge score.
-# These limit the hidden layers of `Pilot` and `MainEffects`, which may be the user's own.
-_MAX_NEURONS = 300
-_MAX_LINEAR_COLUMNS = 500
-_SMALL_ELM_PENALTY = 10  # on the summed squared error
+_LAYER_PENALTY = 30.0  # This is the ridge penalty on the summed squared error of a trial's layer.
 
 
 def trial_layer(table: TrainingTable, columns: Columns, seed: int) -> Layer:
@@ -59,7 +56,7 @@ class SmallELM:
         self._H = H - self._means
         weighted = self._H.T * (weights / weights.mean())
         with one_core():  # This matrix turns any targets into their ridge coefficients.
-            gram = weighted @ self._H + _SMALL_ELM_PENALTY * np.eye(self._layer.width)
+            gram = weighted @ self._H + _LAYER_PENALTY * np.eye(self._layer.width)
             self._to_coef = np.linalg.inv(gram) @ weighted
         self._leverages = np.vecdot(self._H, self._to_coef.T)[:, None]
 
@@ -97,8 +94,8 @@ class WorkingTargets:
         targets = cls(loss, loss.ridge_transform(residuals.y, residuals.weights))
 
         def small_layer(columns: Columns) -> Layer:
-            layer = make_layer(columns).with_first_neurons(_MAX_NEURONS)
-            return replace(layer, linear=0 < layer.n_linear <= _MAX_LINEAR_COLUMNS, dtype="float64")
+            layer = make_layer(columns).with_first_neurons(_TRIAL_LAYER.n_neurons)
+            return replace(layer, linear=0 < layer.n_linear <= MAX_TRIAL_INPUTS, dtype="float64")
 
         sample = sample.weighted()[:TRIAL_ROWS]
         with one_core():
@@ -194,11 +191,9 @@ def _quantile(values: Floats, level: float, weights: Floats) -> float:
     return float(np.quantile(values, level, weights=weights, method="inverted_cdf"))
 
 
-# These are ridge penalties on the summed squared error, for the monotone columns' curves and for
-# the layer's read-out. The second is stronger, so an effect that either could fit goes to the
-# curves.
+# The monotone columns' curves get a weaker penalty than the layer, so an effect that either could
+# fit goes to them.
 _CURVE_PENALTY = 0.1
-_LAYER_PENALTY = 30.0
 
 
 @dataclass(frozen=True)
