@@ -14,6 +14,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from daskelm._data.columns.columns import Columns
+from daskelm._data.columns.inputs import INPUT_MARGIN
 from daskelm._data.columns.levels import UNSEEN
 from daskelm._data.columns.moments import rounding_error
 from daskelm._data.rows.block import Sums
@@ -56,8 +57,10 @@ class Drift(Sums):
         """Count the unusual rows. ``margin`` widens both ends of a range by that share of it."""
         low, high = columns.ranges
         tolerance = margin * (high - low) + rounding_error(low)
-        # A trend, such as the time in a forecast, is meant to leave its range.
-        tolerance[list(columns.trends)] = np.inf
+        # A trend, such as the time in a forecast, is meant to leave its range. But one that is an
+        # input is followed only within a margin.
+        for column, is_input in columns.trends.items():
+            tolerance[column] = INPUT_MARGIN * (high - low)[column] if is_input else np.inf
         low = low - tolerance
         high = high + tolerance
         unseen = np.zeros(columns.count)
