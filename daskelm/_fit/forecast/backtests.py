@@ -27,6 +27,7 @@ from daskelm._fit.forecast.panel import Panel
 from daskelm._fit.forecast.timing import Timing, n_origins
 from daskelm._fit.terms import FittedTerms, solve_again
 from daskelm._math.arrays import Bools, Floats, Ints, Matrix
+from daskelm._model.support import column_ranges
 from daskelm._terms.base import ZERO_PRIOR, total_scores
 from daskelm._terms.dense.hidden_layer import Scorer
 from daskelm._terms.dense.term import dense_of
@@ -143,6 +144,10 @@ class Backtester:
         scores = self._static_scores(number, cut) if cut else None
         if scores is None:
             return
+        # A real prediction is held near the training range. One wild score would also make the
+        # mixture give up the inputs.
+        low, high = column_ranges(scores[panel.rows.time < self.timing.cuts[number]])
+        scores = scores.clip(2 * low - high, 2 * high - low)
         history = grid.history(panel.rows, self.normalisation.coupling, scores)
         actual = history[TARGETS]
         holiday_factors = np.ones(actual.shape)
