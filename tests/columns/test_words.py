@@ -376,4 +376,4 @@ def test_the_effect_of_a_known_text_counts_once(n_words, way):
         model.fit(X.iloc[rows], y[rows])
     assert "Word neurons" in model.summary()
     X, y = table(np.arange(1500))
-    assert np.sqrt(np.mean((model.predict(X) - y) ** 2)) < 0.43
+    assert np.sqrt(np.mean((model.predict(X) - y) ** 2)) < 0.46

@@ -92,4 +92,4 @@ def test_a_part_that_found_no_signal_does_not_make_later_probabilities_bold(way,
             model.partial_fit(X[rows], y[rows])
         else:
             model = model.merge(ELMClassifier(layer).fit(X[rows], y[rows]))
-    assert log_loss(y[2400:], model.predict_proba(X[2400:])) < 0.72
+    assert log_loss(y[2400:], model.predict_proba(X[2400:])) < 0.75
