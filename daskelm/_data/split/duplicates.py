@@ -153,9 +153,9 @@ class FoldKeys:
     ) -> "FoldKeys | None":
         """Return the keys, or ``None`` if the copies of one row would swamp their fold.
 
-        ``sample`` holds distinct rows, whose X is a numeric matrix. ``repeats`` says how often each
-        of them occurs, and ``strata`` has its class or its target. Both have shape (n_rows,). Up to
-        `MAX_BALANCED` rows of the rarest strata are dealt to the folds in turn.
+        ``sample`` holds random rows, whose X is a numeric matrix. ``repeats`` says how many equal
+        rows each of them stands for, and ``strata`` has its class or its target. Both have shape
+        (n_rows,). Up to `MAX_BALANCED` rows of the rarest strata are dealt to the folds in turn.
         """
         hashes, first_rows, inverse = np.unique(
             _row_hashes(sample, seed, with_targets), return_index=True, return_inverse=True
@@ -165,7 +165,8 @@ class FoldKeys:
             return None
         typical_count = np.median(counts[inverse])
         min_count = max(_MIN_RECURRING_SHARE * counts.sum(), _MIN_RECURRING_RATIO * typical_count)
-        recurring = hashes[(counts >= min_count) & (sample.position is not None)]
+        # A sample of distinct rows cannot tell a row's share of the table.
+        recurring = hashes[(counts >= min_count) & (repeats.max() == 1)]
         strata = strata[first_rows]
         rarest = np.sort(np.argsort(_occurrences(strata), kind="stable")[:MAX_BALANCED])
         ranks = np.argsort(np.argsort(strata[rarest], kind="stable"))

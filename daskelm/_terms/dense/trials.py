@@ -3,9 +3,9 @@
 Two of them, `Pilot` and `MainEffects`, serve the *working targets*, on which least squares gives
 about the fit that the real loss would. Two steps minimise squared error, whatever the loss:
 *shaping* a hidden layer, which adapts its neurons to a sample's targets, and the ridge regression
-on which the model's further terms are built.
-Their working targets are without any offsets, on the scale of the link function, with outliers
-pulled in for Huber's loss, and without the effects of columns that have a monotone constraint.
+on which the model's further terms are built. Their working targets are without any offsets, on the
+scale of the link function, with outliers pulled in for Huber's loss, and without the effects of
+columns that have a monotone constraint.
 
 A `Block` holds some rows' X, y and weights, and any offsets as its ``base``. H is a layer's output,
 whose *linear columns* are the standardised inputs themselves.

@@ -171,7 +171,7 @@ class SummarySolver(Solver):
 
     @abstractmethod
     def solve(self, summary: Summary) -> Readout:
-        """Return the read-out from a summary alone. It chooses a penalty by GCV, as a rule."""
+        """Return the read-out from a summary alone, with a penalty chosen by GCV or by PRESS."""
 
 
 class Ridge(SummarySolver):
