@@ -160,7 +160,8 @@ class ELM(FittedELM):
         """Make the model of all the rows that this one and the others were fitted on.
 
         All must have squared loss and share one frozen layer. The result has this model's
-        parameters; a penalty that is not fixed is chosen anew, by generalised cross-validation.
+        parameters; a penalty that is not fixed is chosen anew, by generalised cross-validation or,
+        while there are fewer rows than neurons, by leave-one-out.
 
         Parameters
         ----------

@@ -241,14 +241,15 @@ def _fit_with_sparse_terms(
     # The validation rows have served, and the terms now learn them too.
     if len(terms) == 1 and loss.quadratic and not plan.timing:
         terms = (as_plain_ridge(dense, split.final),)
-    elif plan.table.is_solved_again or steps[-1].memorises:
-        terms = solve_again(steps, split.final, ZERO_PRIOR)
-    if steps[-1].memorises and columns.words:
+    elif steps[-1].memorises and columns.words:
+        terms = solve_again(steps[:-1], split.final, ZERO_PRIOR)
         # In a prediction, a known text's score has seen the text. Only the rest is to be memorised.
         as_predicted = replace(table, columns=columns.with_final_words(), eval_set=None)
         blocks = as_predicted.numeric_rows(plan.roles).apply(scales.divided).apply(Block.weighted)
-        rows = replace(all_rows, blocks=blocks).apply(plus_terms, terms[:-1])
-        terms = (*terms[:-1], terms[-1].solve(rows, ZERO_PRIOR))
+        rows = replace(all_rows, blocks=blocks).apply(plus_terms, terms)
+        terms += (steps[-1].term.solve(rows, ZERO_PRIOR),)
+    elif plan.table.is_solved_again or steps[-1].memorises:
+        terms = solve_again(steps, split.final, ZERO_PRIOR)
     # In an update, some term must be able to follow a change that all rows share.
     if not any(term.follows_common_changes for term in terms):
         rows = split.final.apply(plus_terms, terms[1:])

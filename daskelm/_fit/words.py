@@ -82,8 +82,7 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
     others = SmallELM(table, rows.weights[:VALIDATION_ROWS], seed)
     y = transform(rows.y[:VALIDATION_ROWS])
     y = y.clip(*_usual_range(y, loss))
-    predict = partial(_with_predictions, others.scorer(y), table.columns)
-    residuals = others.residuals(y)
+    scorer, residuals = others.scorer(y), others.residuals(y)
 
     # The scan's sample serves, unless free text could use more rows. Bytes limit their number too.
     has_free_text = any(isinstance(table.columns[column], Text) for column in candidates)
@@ -92,10 +91,11 @@ def with_words(table: TrainingTable, loss: Loss, seed: int, cuts: Floats | None)
     n_bytes = sum(np.asarray(pc.binary_length(each.spellings))[each.rows].sum() for each in cells)
     n_rows = min(MAX_SAMPLE_ROWS, int(_MAX_SAMPLE_BYTES * len(sample) / max(n_bytes, 1)))
     if has_free_text and len(sample) < min(n_rows, table.n_rows or 0):
+        predict = partial(_with_predictions, scorer, table.columns)
         sample = _text_sample(table.rows, table.n_rows or 0, candidates, n_rows, seed, predict)
         sample = _with_working_targets(sample, table.classes, loss)
     else:
-        predictions = predict(table.examples.block).incumbent
+        predictions = scorer(table.numeric_examples.X)
         predictions[: len(y)] = y - residuals
         sample = replace(sample, incumbent=predictions)
     sample = replace(sample, y=transform(sample.y))[:n_rows]

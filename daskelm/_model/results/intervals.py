@@ -65,7 +65,9 @@ _MIN_ROWS_BETWEEN_GAPS = 30
 _JUDGED_LEVELS = np.array([0.1, 0.3, 0.5, 0.7, 0.9])  # The pinball loss is of these quantiles.
 _SIGNIFICANCE = 0.01  # Below this p-value, new residuals count as unlike the old ones.
 _CENTRING_ROWS = 200  # Log errors are centred within groups of about this many rows.
-_MIN_ERROR = 0.02  # This share of the mean error keeps tiny residuals from ruling the logarithms.
+# This share of the mean error counts as none. It keeps tiny residuals from ruling the logarithms,
+# and is the noise that breaks ties.
+_MIN_ERROR = 0.02
 
 # A count that was divided to give a rate, and multiplied back, is off by at most this share.
 COUNT_ROUNDING = 1e-12

@@ -4,9 +4,9 @@ A *tiling* is a grid over a few axes, whose cells are its *tiles*. An *axis* is 
 values have been turned into small whole numbers, called *codes*. A tiling's *shape* is its number
 of bins along each axis, with zero for the axes that it does not use. It has a *cut* for each axis
 that it uses, which is (axis, scale, offset, stride). The cut adds
-``((code * scale + offset) >> SHIFT) * stride`` to the number of a row's tile, and a bitwise
-and with the tiling's *mask* bounds that number. An axis without bin ``edges`` has a code for each
-*level* of a category. Any other codes ranks, and is cut into at most `MAX_RANKED_INTEGERS` bins.
+``((code * scale + offset) >> SHIFT) * stride`` to the number of a row's tile, of which the
+tiling's bit *mask* keeps the low bits. An axis without bin ``edges`` has a code for each *level* of
+a category. The codes of any other axis are ranks, cut into at most `MAX_RANKED_INTEGERS` bins.
 
 Each round draws some candidates. It keeps the few *winners* whose tiles best predict a row's
 residual from the other rows in the same tile, and adds those leave-one-out predictions to the
